@@ -1,0 +1,926 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["torch>=2.13,<3", "gymnasium>=1.4,<2", "ale-py>=0.12.1,<0.13", "stable-baselines3>=2.9,<3",
+#     "numpy>=2", "opencv-python-headless>=4.10", "tyro>=1.0.17,<2", "tensorboard>=2.20", "tqdm>=4.66", "filelock"]
+# ///
+"""QR-DQN: Distributional Reinforcement Learning with Quantile Regression (Dabney et al., arXiv 1710.10044).
+
+    y_j  = r + gamma * z_target(s', a*)_j, where a* has the highest mean of z_target(s', a)
+    loss = sum_i mean_j |tau_i - [y_j < z_i]| * huber(y_j - z_i), where z = z(s, a) and tau_i = (i + 0.5) / N
+
+    python qrdqn_atari.py --env-id PongNoFrameskip-v4
+    python qrdqn_atari.py --preset fast --target-return 18 --run-dir runs/pong
+    python qrdqn_atari.py --evaluate runs/pong --capture-video
+
+Departures from the paper: several environments step at once, epsilon falls over 250k steps, a lost life ends the
+learner's episode, and FIRE is pressed to start each life.
+
+Shapes: B batch, E environments, A actions, N quantiles, K stacked frames (1 for a vector task), H and W pixels.
+"""
+
+import copy
+import importlib.util
+import io
+import json
+import math
+import os
+import random
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stderr, suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, Literal, NamedTuple
+
+import ale_py
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+ALGORITHM, FORMAT_VERSION = "qrdqn_atari", 1
+
+
+class UsageError(Exception):
+    """A mistake that the user can mend: `main` prints it as one line."""
+
+
+def parse_count(words: list[str]) -> int:
+    if not float(words[0]).is_integer():
+        raise ValueError(f"{words[0]} is not a whole number")
+    return int(float(words[0]))
+
+
+Spec = tyro.constructors.PrimitiveConstructorSpec
+Count = Annotated[int, Spec(1, "INT", parse_count, lambda n: isinstance(n, int), lambda n: [str(n)])]  # accepts 1e6
+Json = Annotated[Any, Spec(1, "JSON", lambda words: json.loads(words[0]), lambda _: True, lambda x: [json.dumps(x)])]
+
+
+@dataclass(frozen=True)
+class Args:
+    """Train, resume or evaluate QR-DQN. A step is one action in one environment; periods count all environments."""
+
+    total_timesteps: Count = 10_000_000  # steps to train for
+    learning_rate: float = 5e-5  # Adam's step size
+    anneal_lr: bool = False  # lower the learning rate linearly to 0 at the last step
+    adam_eps: float = 0.01 / 32  # Adam's epsilon, in units of the gradient
+    gamma: float = 0.99  # discount per step
+    num_quantiles: Count = 200  # quantiles per action
+    kappa: float = 1.0  # Huber threshold, in units of return; 0 is the plain quantile loss
+    n_step: Count = 1  # steps of real reward in a target
+    double: bool = False  # the online network picks the target's action
+    dueling: bool = False  # separate value and advantage outputs
+    buffer_size: Count = 1_000_000  # transitions in the replay
+    batch_size: Count = 32  # transitions per update
+    learning_starts: Count = 50_000  # steps of random play before the first update
+    train_frequency: Count = 4  # steps between bursts of updates
+    gradient_steps: Count = 1  # updates per burst
+    target_network_frequency: Count = 10_000  # steps between copies to the target network
+    start_e: float = 1.0  # probability of a random action at step 0
+    end_e: float = 0.01  # probability of a random action once exploration is over
+    exploration_fraction: float = 0.025  # share of the steps over which that probability falls
+    convs: tuple[tuple[int, int, int], ...] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel, stride of each
+    hidden_sizes: tuple[int, ...] = (512,)  # units of each hidden linear layer
+    layer_norm: bool = False  # LayerNorm after each hidden linear layer
+    center_frames: bool = False  # subtract the mean warm-up frame from the input, and amplify what is left
+
+    env_id: str = "PongNoFrameskip-v4"  # a Gymnasium id with discrete actions, or module:Id
+    env_kwargs: Json = field(default_factory=dict)  # JSON object for gym.make
+    num_envs: Count = 8  # environments that step together
+    env_backend: Literal["native", "sb3"] = "native"  # Atari in ale-py's C++ threads, or under Python wrappers
+    frame_size: Count = 84  # side of an Atari frame, in pixels
+    sticky_actions: float | None = None  # probability that a frame repeats the last action; None keeps the id's own
+
+    preset: Literal["reference", "fast", "classic"] = "reference"  # defaults that other flags override
+    seed: Count = 1  # governs weights, exploration, sampling and environments
+    exp_name: str = ALGORITHM  # part of the default run folder's name
+    run_dir: str | None = None  # a new or empty folder for the run; None makes one under runs/
+    resume: str | None = None  # run folder to continue
+    evaluate: str | None = None  # run folder whose agent to evaluate, without training
+    target_return: float | None = None  # stop when the last 10 training episodes average this score
+    eval_episodes: Count = 10  # episodes per evaluation; 0 skips it
+    eval_frequency: Count = 0  # steps between evaluations; 0 evaluates only at the end
+    eval_epsilon: float = 0.001  # probability of a random action in evaluation
+    capture_video: bool = False  # write evaluation episodes to videos/ in the run folder
+    checkpoint_frequency: Count = 100_000  # steps between checkpoints
+    log_frequency: Count = 5_000  # steps between rows of the log
+    track: bool = False  # mirror the log to Weights & Biases
+    wandb_project_name: str = "onefile-rl"  # project for --track
+    device: str = "auto"  # cpu, cuda, cuda:1, mps; auto tries CUDA, then MPS, then the CPU
+    precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 for Atari on a CPU that has it, else fp32
+    threads: Count | Literal["auto"] = "auto"  # cores to use; auto is all that the process may use
+    compile: bool = False  # run the loss through torch.compile
+    cuda_graphs: bool = False  # replay each update as one CUDA graph
+
+    def __post_init__(self) -> None:
+        sizes = "total_timesteps num_quantiles n_step batch_size train_frequency gradient_steps num_envs frame_size"
+        periods = "target_network_frequency checkpoint_frequency log_frequency"
+        probabilities = "gamma start_e end_e exploration_fraction eval_epsilon sticky_actions"
+        require(self, f"{sizes} {periods} learning_rate adam_eps", "above 0", lambda x: 0 < x < math.inf)
+        require(self, "kappa learning_starts eval_episodes eval_frequency", "0 or more", lambda x: 0 <= x < math.inf)
+        require(self, probabilities, "between 0 and 1", lambda x: x is None or 0 <= x <= 1)
+        require(self, "convs hidden_sizes", "positive numbers", lambda x: np.size(x) > 0 and np.min(x) > 0)
+        require(self, "buffer_size", "at least --num-envs times --n-step", lambda x: x >= self.num_envs * self.n_step)
+        require(self, "seed", "between 0 and 2**32 - 1", lambda x: 0 <= x < 2**32)
+        require(self, "threads", "auto or above 0", lambda x: x == "auto" or x > 0)
+        require(self, "target_return", "a finite number", lambda x: x is None or math.isfinite(x))
+        require(self, "env_kwargs", "a JSON object", lambda x: isinstance(x, dict))
+        if sum(folder is not None for folder in (self.run_dir, self.resume, self.evaluate)) > 1:
+            raise UsageError("give only one of --run-dir, --resume and --evaluate")
+
+
+def require(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> None:
+    for name in names.split():
+        if not holds(getattr(args, name)):
+            raise UsageError(f"--{name.replace('_', '-')} must be {rule}, not {getattr(args, name)}")
+
+
+# fmt: off
+PRESETS = {
+    "reference": Args(),
+    "fast": Args(
+        preset="fast", total_timesteps=1_000_000, learning_rate=1e-3, gamma=0.97, num_quantiles=16, n_step=8,
+        dueling=True, buffer_size=100_000, batch_size=64, learning_starts=4_000, train_frequency=16, num_envs=16,
+        target_network_frequency=1_000, end_e=0.005, exploration_fraction=0.02, frame_size=64, center_frames=True,
+        convs=((16, 4, 4), (32, 4, 2), (32, 3, 1)), hidden_sizes=(256,), layer_norm=True,
+    ),
+    "classic": Args(
+        preset="classic", env_id="CartPole-v1", total_timesteps=50_000, learning_rate=2.3e-3, num_quantiles=10,
+        buffer_size=100_000, batch_size=64, learning_starts=1_000, train_frequency=256, gradient_steps=128,
+        target_network_frequency=256, end_e=0.04, exploration_fraction=0.16, hidden_sizes=(256, 256), num_envs=1,
+    ),
+}
+# fmt: on
+
+
+# ---- Environment ----
+
+
+def env_protocol(args: Args) -> dict[str, Any]:
+    """Check that the task suits this script, and describe how it will be played."""
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    with blame(f"cannot make {args.env_id}"), closing(gym.make(args.env_id, **args.env_kwargs)) as env:
+        actions, spec = env.action_space, env.spec
+        if not isinstance(actions, gym.spaces.Discrete):
+            raise UsageError(f"{args.env_id} has the actions {actions}; this script needs a task with Discrete actions")
+        if args.capture_video and "rgb_array" not in env.metadata.get("render_modes", []):
+            raise UsageError(f"{args.env_id} has no rgb_array render mode; drop --capture-video")
+        protocol = {"atari": False, "num_actions": int(actions.n), "first_action": int(actions.start)}
+        if not isinstance(env.unwrapped, ale_py.AtariEnv):
+            require(args, "sticky_actions center_frames", "off outside Atari (try --preset classic)", lambda x: not x)
+            return protocol | {"obs_shape": [1, gym.spaces.flatdim(env.observation_space)], "fire": False}
+        assert spec is not None
+        kwargs, game = spec.kwargs, str(spec.kwargs.get("game"))
+        if kwargs.get("frameskip", 4) not in (1, 4) or len(env.observation_space.shape or ()) != 3:
+            name = game.title().replace("_", "")
+            raise UsageError(f"Atari needs RGB frames and a frame skip of 4; use {name}NoFrameskip-v4 or ALE/{name}-v5")
+        known = {"game", "frameskip", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
+        customised = kwargs.keys() - known or "game" not in kwargs or spec.max_episode_steps or spec.additional_wrappers
+        if customised and args.env_backend == "native":
+            raise UsageError(f"the native back end takes only the settings {sorted(known)}; use --env-backend sb3")
+        sticky = kwargs.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
+        return protocol | {
+            "atari": True,
+            "game": game,
+            "obs_shape": [4, args.frame_size, args.frame_size],
+            "noop_max": 30,
+            "sticky_actions": sticky,
+            "full_action_space": kwargs.get("full_action_space", False),
+            "max_frames": kwargs.get("max_num_frames_per_episode") or 108_000,
+            "fire": env.unwrapped.get_action_meanings()[1] == "FIRE",
+        }
+
+
+def make_env(args: Args, protocol: dict[str, Any], video: bool = False) -> gym.Env:
+    """One environment with observations [K, ...]. Add your own wrappers here; Atari then needs --env-backend sb3."""
+    kwargs = args.env_kwargs | ({"render_mode": "rgb_array"} if video else {})
+    if not protocol["atari"]:
+        env: gym.Env = gym.wrappers.FlattenObservation(gym.make(args.env_id, **kwargs))
+        return gym.wrappers.ReshapeObservation(env, tuple(protocol["obs_shape"]))
+    from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv, NoopResetEnv, WarpFrame  # slow to import
+
+    kwargs |= {"frameskip": 1, "repeat_action_probability": protocol["sticky_actions"]}
+    env = gym.make(args.env_id, **kwargs | {"max_num_frames_per_episode": protocol["max_frames"]})
+    env = NoopResetEnv(env, protocol["noop_max"]) if protocol["noop_max"] else env
+    env = WarpFrame(MaxAndSkipEnv(env, skip=4), args.frame_size, args.frame_size)
+    env = gym.wrappers.ReshapeObservation(env, (args.frame_size, args.frame_size))
+    return gym.wrappers.FrameStackObservation(env, 4, padding_type="zero")
+
+
+class Transition(NamedTuple):
+    """One step of E environments, as the learner sees it."""
+
+    obs: np.ndarray
+    action: np.ndarray  # the one that was executed
+    reward: np.ndarray  # its sign, on Atari
+    next_obs: np.ndarray  # the true successor, also where the environment was then reset
+    terminated: np.ndarray  # a lost life counts
+    truncated: np.ndarray
+    reset: np.ndarray  # the whole episode is over, so the next transition starts from a new observation
+
+
+class Environments:
+    """E environments of either back end, with lives, FIRE, reward signs and true scores handled in one place."""
+
+    def __init__(self, args: Args, protocol: dict[str, Any], seeds: np.ndarray, video: bool = False):
+        self.protocol, self.native = protocol, protocol["atari"] and args.env_backend == "native" and not video
+        same_step = gym.vector.AutoresetMode.SAME_STEP  # the default mode invents a transition between episodes
+        self.envs: Any
+        if self.native:
+            self.envs = ale_py.AtariVectorEnv(
+                protocol["game"],
+                len(seeds),
+                num_threads=min(usable_cores(args), len(seeds)),
+                autoreset_mode=same_step,
+                img_height=args.frame_size,
+                img_width=args.frame_size,
+                noop_max=protocol["noop_max"],
+                max_num_frames_per_episode=protocol["max_frames"],
+                repeat_action_probability=protocol["sticky_actions"],
+                full_action_space=protocol["full_action_space"],
+                reward_clipping=False,  # it would lose the true score
+                use_fire_reset=False,  # it would serve only the first life
+            )
+        else:
+            makers = [lambda: make_env(args, protocol, video)] * len(seeds)
+            self.envs = gym.vector.SyncVectorEnv(makers, autoreset_mode=same_step)
+        self.obs, info = self.envs.reset(seed=seeds if self.native else seeds.tolist())
+        self.lives, self.new_life = info.get("lives"), np.ones(len(seeds), bool)
+        self.scores, self.lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
+
+    def send(self, action: np.ndarray) -> None:
+        """Start a step. The native emulators work in the background until `recv`."""
+        if action.min() < 0 or action.max() >= self.protocol["num_actions"]:  # the emulator would hang
+            raise ValueError(f"actions out of range: {action}")
+        self.action = np.where(self.new_life & self.protocol["fire"], 1, action)
+        if self.native:
+            self.envs.send(self.action)
+
+    def recv(self) -> tuple[Transition, list[tuple[int, float, int]]]:
+        """Finish the step. Also returns (environment, true score, length) for each whole episode that ended."""
+        result = self.envs.recv() if self.native else self.envs.step(self.action + self.protocol["first_action"])
+        obs, reward, terminated, truncated, info = result
+        self.scores += reward
+        self.lengths += 1
+        reset, next_obs, episodes = terminated | truncated, obs.copy(), []
+        for i in np.flatnonzero(reset).tolist():
+            next_obs[i] = info["final_obs"][i]
+            episodes.append((i, float(self.scores[i]), int(self.lengths[i])))
+            self.scores[i] = self.lengths[i] = 0
+        if self.protocol["atari"]:
+            lost_life = ~reset & (info["lives"] > 0) & (info["lives"] < self.lives)
+            reward, terminated = np.sign(reward), terminated | lost_life
+            self.lives, self.new_life = info["lives"], reset | lost_life
+        transition = Transition(self.obs, self.action, reward, next_obs, terminated, truncated, reset)
+        self.obs = obs
+        return transition, episodes
+
+    def close(self) -> None:
+        self.envs.close()
+
+
+def env_seeds(seed: int, step: int, count: int, evaluation: bool = False) -> np.ndarray:
+    """Hashed rather than seed + i, so that neighbouring runs, resumes and evaluations share no environment."""
+    return np.random.default_rng([seed, step, evaluation]).integers(2**31, size=count, dtype=np.int32)
+
+
+# ---- Buffer ----
+
+
+class Batch(NamedTuple):
+    obs: Tensor  # [B, K, ...]
+    action: Tensor  # [B]
+    reward: Tensor  # [B], the discounted sum over up to n steps
+    next_obs: Tensor  # [B, K, ...], after those steps
+    discount: Tensor  # [B], gamma to the power of those steps, or 0 if they ended in termination
+
+
+class ReplayBuffer:
+    """A ring of frames, each stored once, and a ring of transitions that point into it.
+
+    A transition names K + 1 frames: the first K are its observation and the last K the next one. Row i + E follows
+    row i in the same environment. Frames are numbered from 1 as they arrive; 0 is the blank that pads a new stack.
+    """
+
+    def __init__(
+        self, size: int, num_envs: int, obs_shape: Sequence[int], dtype: torch.dtype, device: torch.device | str
+    ):
+        stack, *frame_shape = obs_shape
+        self.num_envs, self.size, self.device = num_envs, size - size % num_envs, device
+        self.capacity = self.size + 2 * num_envs * stack  # the oldest transitions still need their earlier frames
+        self.data = {
+            "frames": torch.empty((1 + self.capacity, *frame_shape), dtype=dtype, device=device),
+            "slots": torch.empty((self.size, stack + 1), dtype=torch.int64, device=device),
+            "action": torch.empty(self.size, dtype=torch.int64, device=device),
+            "reward": torch.empty(self.size, dtype=torch.float32, device=device),
+            "terminated": torch.empty(self.size, dtype=torch.bool, device=device),
+            "truncated": torch.empty(self.size, dtype=torch.bool, device=device),
+        }
+        self.data["frames"][0].zero_()
+        self.rows_added = self.frames_added = 0
+        self.stacks = np.zeros((num_envs, stack), np.int64)  # frame numbers of each environment's observation
+        self.oldest_frame: deque[int] = deque(maxlen=self.size // num_envs)  # for each step that can be sampled
+
+    def __len__(self) -> int:
+        return len(self.oldest_frame) * self.num_envs
+
+    def slots(self, numbers: np.ndarray) -> np.ndarray:
+        return np.where(numbers > 0, 1 + (numbers - 1) % self.capacity, 0)
+
+    def add_frames(self, frames: np.ndarray) -> np.ndarray:
+        numbers = self.frames_added + 1 + np.arange(len(frames))
+        self.frames_added += len(frames)
+        store = self.data["frames"]
+        store[torch.from_numpy(self.slots(numbers)).to(self.device)] = torch.from_numpy(frames).to(store)
+        return numbers
+
+    def add(self, t: Transition) -> None:
+        if (new := self.stacks[:, -1] == 0).any():
+            self.stacks[new, -1] = self.add_frames(t.obs[new, -1])
+        numbers = np.column_stack([self.stacks, self.add_frames(t.next_obs[:, -1])])  # [E, K + 1]
+        self.stacks = np.where(t.reset[:, None], 0, numbers[:, 1:])
+        row = self.rows_added % self.size
+        for name in ("slots", "action", "reward", "terminated", "truncated"):
+            value = self.slots(numbers) if name == "slots" else getattr(t, name)
+            self.data[name][row : row + self.num_envs] = torch.from_numpy(value).to(self.data[name].dtype)
+        self.rows_added += self.num_envs
+        self.oldest_frame.append(int(numbers[numbers > 0].min()))
+        while self.oldest_frame[0] <= self.frames_added - self.capacity:  # an episode takes one frame more than steps
+            self.oldest_frame.popleft()
+
+    def sample(self, batch_size: int, n_step: int, gamma: float) -> Batch:
+        complete = len(self) - (n_step - 1) * self.num_envs  # the newest rows still wait for their later rewards
+        return self.gather(torch.randint(complete, (batch_size,), device=self.device), n_step, gamma)
+
+    def gather(self, index: Tensor, n_step: int, gamma: float) -> Batch:
+        """The n-step transitions that start at `index`, counted from the oldest one held."""
+        data, ahead = self.data, torch.arange(n_step, device=self.device)
+        rows = (self.rows_added - len(self) + index[:, None] + ahead * self.num_envs) % self.size  # [B, n]
+        ended = (data["terminated"][rows] | data["truncated"][rows]).long()
+        within = ended.cumsum(1) == ended  # no episode ended before this step
+        steps = within.sum(1)
+        first, last = rows[:, 0], (rows[:, 0] + (steps - 1) * self.num_envs) % self.size
+        slots = torch.stack([data["slots"][first, :-1], data["slots"][last, 1:]])  # [2, B, K]
+        obs, next_obs = data["frames"].index_select(0, slots.flatten()).unflatten(0, slots.shape)
+        reward = (data["reward"][rows] * gamma**ahead * within).sum(1)
+        return Batch(obs, data["action"][first], reward, next_obs, gamma**steps * ~data["terminated"][last])
+
+    def state_dict(self) -> dict[str, Any]:
+        used = dict.fromkeys(self.data, self.rows_added) | {"frames": 1 + self.frames_added}
+        # The trip through NumPy keeps torch.save from writing the unused rest of each tensor.
+        data = {name: torch.from_numpy(x[: used[name]].cpu().numpy()) for name, x in self.data.items()}
+        return {"data": data, "added": (self.rows_added, self.frames_added), "oldest_frame": list(self.oldest_frame)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, saved in state["data"].items():
+            self.data[name][: len(saved)] = saved
+        self.rows_added, self.frames_added = state["added"]
+        self.oldest_frame.extend(state["oldest_frame"])
+        newest = (self.rows_added - self.num_envs) % self.size
+        self.data["truncated"][newest : newest + self.num_envs] = True  # a resumed run starts new episodes
+
+
+def make_buffer(args: Args, protocol: dict[str, Any], device: torch.device) -> tuple[ReplayBuffer, float]:
+    """The replay and its size in GiB: on the GPU if it fits there, otherwise in main memory."""
+    layout = args.buffer_size, args.num_envs, protocol["obs_shape"], torch.uint8 if protocol["atari"] else torch.float32
+    gib = sum(x.nbytes for x in ReplayBuffer(*layout, "meta").data.values()) / 2**30
+    if device.type == "cuda" and gib + 2 < torch.cuda.mem_get_info(device)[0] / 2**30:
+        return ReplayBuffer(*layout, device), gib
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    memory = min([physical, *container_limit("memory.max")]) / 2**30
+    if gib + 1 > memory:  # the rest of the process needs room too
+        raise UsageError(f"the replay needs {gib:.1f} GiB and the memory is {memory:.1f} GiB; lower --buffer-size")
+    return ReplayBuffer(*layout, "cpu"), gib
+
+
+# ---- Networks ----
+
+
+class PixelEncoder(nn.Module):
+    """Convolutions over uint8 frames [B, K, H, W]. This is the only place where pixels are scaled."""
+
+    def __init__(self, obs_shape: Sequence[int], convs: Sequence[tuple[int, int, int]], centered: bool):
+        super().__init__()
+        channels, side, _ = obs_shape
+        self.scale = 8 / 255 if centered else 1 / 255  # what moves is small and faint beside the background
+        self.mean_frame = nn.Buffer(torch.zeros(side, side, channels)) if centered else None
+        self.layers = nn.Sequential()
+        for out_channels, kernel, stride in convs:
+            if kernel > side:
+                raise UsageError(f"a kernel of {kernel} meets a side of {side}; raise --frame-size or change --convs")
+            self.layers.append(nn.Conv2d(channels, out_channels, kernel, stride)).append(nn.ReLU(inplace=True))
+            channels, side = out_channels, (side - kernel) // stride + 1
+        self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.out_features = channels * side * side
+
+    def forward(self, frames: Tensor) -> Tensor:
+        x = torch.stack(frames.unbind(1), -1).float()  # [B, H, W, K]: convolutions are faster with channels last
+        if self.mean_frame is not None:
+            x -= self.mean_frame
+        return self.layers(x.mul_(self.scale).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
+
+
+class QuantileNetwork(nn.Module):
+    """Observations to N quantiles of the return for each action, [B, A, N]."""
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int):
+        super().__init__()
+        self.dueling, self.num_quantiles, self.bf16 = args.dueling, args.num_quantiles, args.precision == "bf16"
+        encoder = PixelEncoder(obs_shape, args.convs, args.center_frames) if len(obs_shape) == 3 else nn.Flatten()
+        width = encoder.out_features if isinstance(encoder, PixelEncoder) else math.prod(obs_shape)
+        self.body = nn.Sequential(encoder)
+        for size in args.hidden_sizes:
+            self.body.extend(
+                [nn.Linear(width, size), nn.LayerNorm(size) if args.layer_norm else nn.Identity(), nn.ReLU()]
+            )
+            width = size
+        self.head = nn.Linear(width, (num_actions + args.dueling) * args.num_quantiles)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        with torch.autocast(obs.device.type, torch.bfloat16, cache_enabled=False) if self.bf16 else nullcontext():
+            features = self.body(obs)
+        z = self.head(features.float()).unflatten(1, (-1, self.num_quantiles))  # bf16 would blur close actions
+        if self.dueling:
+            value, advantage = z[:, :1], z[:, 1:]
+            return value + advantage - advantage.mean(1, keepdim=True)
+        return z
+
+
+# ---- Losses ----
+
+
+def of_action(quantiles: Tensor, action: Tensor) -> Tensor:
+    """Each row's quantiles for its action: [B, A, N] and [B] to [B, N]."""
+    assert action.shape == quantiles.shape[:1], (action.shape, quantiles.shape)
+    return quantiles[torch.arange(len(action), device=action.device), action]
+
+
+def quantile_targets(reward: Tensor, discount: Tensor, next_quantiles: Tensor, next_q: Tensor) -> Tensor:
+    """Bellman targets [B, N] from `next_quantiles` [B, A, N], at the action that is best under `next_q` [B, A]."""
+    assert reward.shape == discount.shape == next_q.shape[:1], (reward.shape, discount.shape, next_q.shape)
+    return reward[:, None] + discount[:, None] * of_action(next_quantiles, next_q.argmax(1))
+
+
+def quantile_huber_loss(
+    quantiles: Tensor,
+    targets: Tensor,
+    cum_prob: Tensor | None = None,
+    kappa: float = 1.0,
+    sum_over_quantiles: bool = True,
+) -> Tensor:
+    """Equation 10 of the paper, for `quantiles` [B, N] at the levels `cum_prob`, [N] or [B, N], and `targets` [B, M].
+
+    The levels default to the midpoints (i + 0.5) / N. The loss is averaged over rows and over targets.
+    """
+    n = quantiles.shape[-1]
+    tau = (torch.arange(n, device=quantiles.device, dtype=quantiles.dtype) + 0.5) / n if cum_prob is None else cum_prob
+    rows_match = quantiles.ndim == targets.ndim == 2 and len(quantiles) == len(targets)
+    assert rows_match and tau.shape in ((n,), (1, n), quantiles.shape), (quantiles.shape, targets.shape, tau.shape)
+    z, y = torch.broadcast_tensors(quantiles[:, :, None], targets[:, None, :])  # [B, N, M] views
+    error = F.huber_loss(z, y, reduction="none", delta=kappa) if kappa > 0 else (y - z).abs()
+    loss = (torch.where(y < z, 1 - tau[..., None], tau[..., None]) * error).mean((0, 2))  # [N]
+    return loss.sum() if sum_over_quantiles else loss.mean()
+
+
+# ---- Agent ----
+
+
+class Agent:
+    """The networks and their optimiser. No method reads from the device or uploads to it."""
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int, device: torch.device):
+        self.args, self.num_actions, self.device = args, num_actions, device
+        self.online = QuantileNetwork(args, obs_shape, num_actions).to(device)
+        self.target = copy.deepcopy(self.online).requires_grad_(False)
+        lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
+        self.optimizer = torch.optim.Adam(
+            self.online.parameters(), lr, eps=args.adam_eps, fused=True, capturable=device.type != "mps"
+        )
+
+    @torch.no_grad()
+    def act(self, obs: Tensor) -> Tensor:
+        return self.online(obs).mean(2).argmax(1)
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The loss, and the mean value of the actions taken."""
+        with torch.no_grad():
+            next_quantiles = self.target(batch.next_obs)
+            next_q = (self.online(batch.next_obs) if self.args.double else next_quantiles).mean(2)
+            targets = quantile_targets(batch.reward, batch.discount, next_quantiles, next_q)
+        quantiles = of_action(self.online(batch.obs), batch.action)
+        return quantile_huber_loss(quantiles, targets, kappa=self.args.kappa), quantiles.detach().mean()
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        loss, q_values = self.loss(batch)
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        return {"td_loss": loss.detach(), "q_values": q_values}
+
+    def sync_target(self) -> None:
+        self.target.load_state_dict(self.online.state_dict())
+
+    def center_frames(self, frames: Tensor) -> None:
+        """Make the mean of `frames` [B, K, H, W] the background that both networks subtract."""
+        for network in (self.online, self.target):
+            network.get_buffer("body.0.mean_frame").copy_(frames[:, -1].float().mean(0)[..., None])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name).state_dict() for name in ("online", "target", "optimizer")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.online.load_state_dict(state["online"])
+        self.target.load_state_dict(state["target"])
+        groups = self.optimizer.state_dict()["param_groups"]  # the saved ones belong to the device that saved them
+        self.optimizer.load_state_dict(state["optimizer"] | {"param_groups": groups})
+
+
+def epsilon_greedy(agent: Agent, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:
+    explore, action = rng.random(len(obs)) < epsilon, rng.integers(agent.num_actions, size=len(obs))
+    if explore.all():
+        return action
+    x = torch.as_tensor(obs, dtype=None if obs.ndim == 4 else torch.float32, device=agent.device)
+    return np.where(explore, action, agent.act(x).cpu().numpy())
+
+
+def epsilon_at(args: Args, step: int) -> float:
+    if step < args.learning_starts:
+        return 1.0
+    decay_steps = max(1, round(args.exploration_fraction * args.total_timesteps))
+    return args.end_e + (args.start_e - args.end_e) * max(0.0, 1 - step / decay_steps)
+
+
+def learning_rate_at(args: Args, step: int) -> float:
+    return args.learning_rate * (max(0.0, 1 - step / args.total_timesteps) if args.anneal_lr else 1.0)
+
+
+# ---- Run support: the machine, logs, checkpoints and evaluation. Skip to `train` for the algorithm. ----
+
+
+@contextmanager
+def blame(cause: str) -> Iterator[None]:
+    """Report any failure inside the block as a UsageError that opens with `cause`."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"{cause}: {error}") from error
+
+
+def container_limit(name: str) -> list[int]:
+    path = Path("/sys/fs/cgroup", name)
+    words = path.read_text().split() if path.exists() else []
+    return [] if "max" in words else [int(word) for word in words]
+
+
+def usable_cores(args: Args) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota, period = container_limit("cpu.max") or (cores, 1)
+    return max(1, min(cores, quota // period)) if args.threads == "auto" else args.threads
+
+
+def set_up_machine(args: Args, atari: bool) -> tuple[torch.device, Literal["fp32", "bf16"]]:
+    """Choose the device and precision, check for extras, and seed the global generators."""
+    best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    with blame(f"--device {args.device} is not available (try --device {best})"):
+        device = torch.device(best if args.device == "auto" else args.device)
+        torch.zeros(1, device=device).item()
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+    require(args, "cuda_graphs", "off without a CUDA device", lambda on: not on or device.type == "cuda")
+    video = "imageio imageio_ffmpeg" if atari else "imageio imageio_ffmpeg pygame"
+    for flag, modules in {"capture_video": video, "track": "wandb", "cuda_graphs": "tensordict"}.items():
+        if getattr(args, flag) and not all(map(importlib.util.find_spec, modules.split())):
+            packages = modules.replace("pygame", "pygame-ce")
+            raise UsageError(f"--{flag.replace('_', '-')} needs an extra: pip install {packages}")
+    torch.set_num_threads(usable_cores(args))
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(args.seed)
+    has_bf16 = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    return device, ("bf16" if atari and has_bf16 else "fp32") if args.precision == "auto" else args.precision
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """Write beside `path`, then rename: whatever happens, the previous file stays whole."""
+    partial = path.with_suffix(".partial")
+    with blame(f"cannot write {path} (is the disk full?)"), ExitStack() as cleanup:
+        cleanup.callback(partial.unlink, missing_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+
+def save(path: Path, state: dict[str, Any]) -> None:
+    with atomic(path) as file:
+        torch.save({"algorithm": ALGORITHM, "format_version": FORMAT_VERSION} | state, file)
+
+
+def load(path: Path, cure: str = "give the folder of an intact run", mmap: bool = False) -> dict[str, Any]:
+    with blame(f"{path} is missing or damaged ({cure})"), zipfile.ZipFile(path) as archive:
+        if archive.testzip():  # torch.load ignores the checksums
+            raise ValueError("a checksum is wrong")
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    if not isinstance(state, dict) or state.get("algorithm") != ALGORITHM:
+        raise UsageError(f"{path} was not written by {ALGORITHM}; open it with the script that wrote it")
+    if state["format_version"] > FORMAT_VERSION:
+        raise UsageError(f"{path} has the newer format {state['format_version']}; upgrade this script")
+    return state
+
+
+@dataclass
+class Counters:
+    step: int = 0
+    updates: int = 0
+    seconds: float = 0.0  # of training, without start-up and evaluation
+    learned: int = 0  # the step up to which updates have been made, or waived while the replay fills
+    returns: list[float] = field(default_factory=list)  # of the last 10 training episodes
+
+
+def claim_folder(args: Args, protocol: dict[str, Any], exits: ExitStack) -> Path:
+    """Make or reopen the run folder, hold it until `exits` closes, and write config.json."""
+    name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}")
+    folder = Path(args.resume or args.run_dir or f"runs/{name}")
+    if not args.resume and folder.is_dir() and any(folder.iterdir()):
+        raise UsageError(f"{folder} is not empty; choose another --run-dir, or continue it with --resume")
+    if args.track:
+        with blame("cannot start W&B (run `wandb login`, or set WANDB_MODE=offline)"):
+            options = {"project": args.wandb_project_name, "name": folder.name, "config": asdict(args)}
+            exits.enter_context(importlib.import_module("wandb").init(sync_tensorboard=True, **options))
+    with blame(f"cannot use the run folder {folder} (it must be writable, and not held by a live run)"):
+        folder.mkdir(parents=True, exist_ok=True)
+        exits.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
+    git = subprocess.run("git rev-parse --verify HEAD", shell=True, cwd=Path(__file__).parent, capture_output=True)
+    config = {"settings": asdict(args), "protocol": protocol, "git_commit": git.stdout.decode().strip() or None}
+    config["versions"] = {module.__name__: module.__version__ for module in (torch, gym, ale_py, np)}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    (folder / "result.json").unlink(missing_ok=True)
+    return folder
+
+
+class Run:
+    """The run folder's logs and checkpoints, the progress display, the clock and the stop signals."""
+
+    def __init__(self, args: Args, folder: Path, counters: Counters, losses: list[str], exits: ExitStack):
+        self.args, self.dir, self.counters, self.logged = args, folder, counters, replace(counters)
+        self.losses: dict[str, Any] = dict.fromkeys(losses, 0.0)  # sums since the last row, kept on the device
+        self.spent, self.clock = {"env": 0.0, "act": 0.0, "learn": 0.0}, time.monotonic()
+        rates = [f"charts/{name}" for name in ("updates", "SPS", "epsilon", "learning_rate")]
+        self.tags = {  # each CSV file's TensorBoard tags; a column is named by its tag's end
+            "episodes": ["charts/episodic_return", "charts/episodic_length"],
+            "evaluations": ["eval/eval_mean"],
+            "progress": rates + [f"losses/{name}" for name in losses] + [f"time/{name}_share" for name in self.spent],
+        }
+        for table, tags in self.tags.items():
+            path = folder / f"{table}.csv"
+            rows = path.read_text().splitlines(keepends=True)[1:] if path.exists() else []
+            rows = [row for row in rows if row.endswith("\n") and int(row.split(",")[0]) <= counters.step]
+            header = ",".join(["step", "seconds", *(re.sub(r".*/(episodic_)?", "", tag) for tag in tags)])
+            with atomic(path) as file:  # drops what a killed run logged after its last checkpoint
+                file.write("".join([header, "\n", *rows]).encode())
+        self.board = exits.enter_context(SummaryWriter(folder, purge_step=counters.step + 1))
+        self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=counters.step, disable=None, delay=1))
+        self.signals: list[int] = []  # Ctrl-C and SIGTERM are only noted, so that the loop stops between two steps
+        with suppress(ValueError):  # only the main thread can have handlers
+            for n in (signal.SIGINT, signal.SIGTERM):
+                exits.callback(signal.signal, n, signal.signal(n, lambda number, _: self.signals.append(number)))
+
+    def lap(self, phase: str | None) -> None:
+        """Charge the time since the last lap to `phase`; None leaves it out of the training time."""
+        elapsed, self.clock = time.monotonic() - self.clock, time.monotonic()
+        if phase:
+            self.spent[phase] += elapsed
+            self.counters.seconds += elapsed
+
+    def due(self, period: int) -> bool:
+        return period > 0 and self.counters.step % period < self.args.num_envs
+
+    def finished(self) -> bool:
+        c, target = self.counters, self.args.target_return
+        reached = target is not None and len(c.returns) == 10 and sum(c.returns) / 10 >= target
+        return reached or c.step >= self.args.total_timesteps
+
+    def write(self, table: str, step: int, *values: float) -> None:
+        with (self.dir / f"{table}.csv").open("a") as file:
+            print(step, round(self.counters.seconds, 3), *values, sep=",", file=file)
+        for tag, value in zip(self.tags[table], values, strict=True):
+            if not math.isnan(value):
+                self.board.add_scalar(tag, value, step)
+
+    def record_step(self, episodes: list[tuple[int, float, int]]) -> None:
+        self.bar.update(self.args.num_envs)
+        for i, score, length in episodes:  # environment i took step i + 1 of the last E
+            self.write("episodes", self.counters.step - self.args.num_envs + i + 1, score, length)
+            self.counters.returns = [*self.counters.returns[-9:], score]
+            self.bar.set_postfix_str(f"return {np.mean(self.counters.returns):.1f}", refresh=False)
+
+    def record_update(self, losses: dict[str, Tensor]) -> None:
+        self.counters.updates += 1
+        self.losses = {name: total + losses[name] for name, total in self.losses.items()}
+
+    def check_finite(self, *weights: Tensor) -> None:
+        if not all(torch.as_tensor(x).isfinite().all() for x in (*self.losses.values(), *weights)):
+            cure = f"check rewards and observations, or lower --learning-rate; {self.dir} keeps a good checkpoint"
+            raise UsageError(f"the loss is not finite by step {self.counters.step}: {cure}")
+
+    def log(self, *schedules: float) -> None:
+        self.check_finite()
+        c, seconds = self.counters, sum(self.spent.values())
+        speed, updates = (c.step - self.logged.step) / seconds, c.updates - self.logged.updates
+        losses = [float(total) / updates if updates else math.nan for total in self.losses.values()]
+        shares = [spent / seconds for spent in self.spent.values()]
+        self.write("progress", c.step, c.updates, speed, *schedules, *losses, *shares)
+        if self.bar.disable:
+            left, score = max(0, self.args.total_timesteps - c.step) / speed, np.mean(c.returns or math.nan)
+            print(f"step {c.step}, {speed:.0f} steps/s, return {score:.1f}, {left / 60:.0f} min left", flush=True)
+        self.losses, self.spent = dict.fromkeys(self.losses, 0.0), dict.fromkeys(self.spent, 0.0)
+        self.logged = replace(c)
+
+    def checkpoint(self, agent: Agent, rng: np.random.Generator) -> None:
+        self.check_finite(*agent.optimizer.param_groups[0]["params"])
+        self.board.flush()
+        state = {"settings": asdict(self.args), "counters": asdict(self.counters), "agent": agent.state_dict()}
+        state |= {"generators": {"numpy": rng.bit_generator.state, "torch": torch.get_rng_state()}}
+        save(self.dir / "checkpoint.pt", state)
+        (self.dir / "replay.pt").unlink(missing_ok=True)  # it belonged to the previous checkpoint
+
+
+def restore(folder: str, agent: Agent, rng: np.random.Generator) -> Counters:
+    with blame(f"the checkpoint in {folder} does not fit this script"):
+        state = load(Path(folder, "checkpoint.pt"))
+        agent.load_state_dict(state["agent"])
+        torch.manual_seed(state["settings"]["seed"] + (state["counters"]["step"] << 32))  # a fresh stream for a GPU
+        torch.set_rng_state(state["generators"]["torch"])
+        rng.bit_generator.state = state["generators"]["numpy"]
+        return Counters(**state["counters"])
+
+
+def evaluate(
+    args: Args, protocol: dict[str, Any], agent: Agent, video: Path, stop: Sequence[int] = ()
+) -> dict[str, Any]:
+    """Play whole episodes with fresh environments and generators, until done or until `stop` holds a signal."""
+    if args.eval_episodes == 0:
+        return {"eval_returns": [], "eval_mean": None}
+    count = 1 if args.capture_video else min(args.num_envs, args.eval_episodes)
+    quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
+    seeds = env_seeds(args.seed, 0, count, evaluation=True)
+    rng, returns, writer = np.random.default_rng(seeds), list[float](), None
+    with closing(Environments(args, protocol, seeds, args.capture_video)) as envs, ExitStack() as open_video:
+        while quota.any() and not stop:
+            if args.capture_video:
+                if writer is None or writer.closed:
+                    video.parent.mkdir(exist_ok=True)
+                    path, imageio = f"{video}-episode{len(returns)}.mp4", importlib.import_module("imageio.v2")
+                    writer = open_video.enter_context(imageio.get_writer(path, fps=30, macro_block_size=2))
+                writer.append_data(envs.envs.render()[0])
+            envs.send(epsilon_greedy(agent, envs.obs, args.eval_epsilon, rng))
+            for i, score, _ in envs.recv()[1]:
+                open_video.close()
+                if quota[i] > 0:
+                    quota[i] -= 1
+                    returns.append(score)
+    return {"eval_returns": returns, "eval_mean": float(np.mean(returns)) if returns else None}
+
+
+def parse_flags(argv: Sequence[str] | None, defaults: Args) -> Args:
+    try:
+        with redirect_stderr(io.StringIO()) as box:
+            return tyro.cli(Args, args=argv, default=defaults)
+    except SystemExit as stop:
+        if not stop.code:  # --help
+            raise
+        text = re.sub(r"\x1b\[[\d;]*m|^.*\n|[│─╰╯]", "", box.getvalue())  # tyro's message without its frame
+        raise UsageError(re.split("Got errors|Argument helptext|For full", text)[0] + "(see --help)") from None
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    """Flags override the preset or, with --resume and --evaluate, the saved settings."""
+    chosen = parse_flags(argv, Args())
+    if not (folder := chosen.resume or chosen.evaluate):
+        return parse_flags(argv, PRESETS[chosen.preset])
+    with blame(f"the settings in {folder} do not fit this script"):
+        saved = Args(**load(Path(folder, "checkpoint.pt"))["settings"] | {"run_dir": None, "resume": None})
+    free = "resume evaluate total_timesteps target_return log_frequency checkpoint_frequency track wandb_project_name"
+    free += " eval_episodes eval_frequency eval_epsilon capture_video device precision threads compile cuda_graphs"
+    if chosen.evaluate:
+        free += " seed sticky_actions env_backend"
+        saved = replace(saved, device="auto", cuda_graphs=False, track=False, capture_video=False)
+        saved = replace(saved, eval_episodes=saved.eval_episodes or Args.eval_episodes)
+    args = parse_flags(argv, saved)
+    for name, value in asdict(saved).items():
+        if name not in free.split() and getattr(args, name) != value:
+            raise UsageError(f"--{name.replace('_', '-')} cannot change: the run in {folder} has {value}")
+    fraction = saved.exploration_fraction * (saved.total_timesteps / args.total_timesteps)
+    return replace(args, exploration_fraction=min(1.0, fraction))  # extending a run must not raise epsilon again
+
+
+# ---- Training ----
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train, resume or evaluate, as `args` says, and return the result."""
+    protocol = env_protocol(args)
+    device, precision = set_up_machine(args, protocol["atari"])
+    agent = Agent(replace(args, precision=precision), protocol["obs_shape"], protocol["num_actions"], device)
+    rng, folder = np.random.default_rng(args.seed), args.resume or args.evaluate
+    c = restore(folder, agent, rng) if folder else Counters(learned=args.learning_starts)
+    if args.evaluate:
+        return {"steps": c.step} | evaluate(args, protocol, agent, Path(args.evaluate, f"videos/step{c.step}"))
+    require(args, "total_timesteps", f"at least the {c.step} steps done", lambda x: x + args.num_envs > c.step)
+
+    buffer, gib = make_buffer(args, protocol, device)
+    if folder and (path := Path(folder, "replay.pt")).exists():
+        buffer.load_state_dict(load(path, "delete it to resume without", mmap=True))
+    elif folder and c.step < args.total_timesteps:
+        c.learned = c.step + args.learning_starts
+        print(f"No saved replay: the saved policy refills it for {args.learning_starts} steps, then learning goes on.")
+    if args.compile:
+        agent.loss = torch.compile(agent.loss)  # type: ignore[method-assign]
+    update = agent.update
+    if args.cuda_graphs:
+        update = importlib.import_module("tensordict.nn").CudaGraphModule(update, warmup=5)
+
+    envs = Environments(args, protocol, env_seeds(args.seed, c.step, args.num_envs))
+    with closing(envs), ExitStack() as exits:
+        run = Run(args, claim_folder(args, protocol, exits), c, ["td_loss", "q_values"], exits)
+        print(f"{ALGORITHM} on {args.env_id}, preset {args.preset}: {device}, {precision}, {usable_cores(args)} cores")
+        print(f"protocol: {json.dumps(protocol)}\nreplay: {gib:.2f} GiB on {buffer.device}\nrun folder: {run.dir}")
+        if device.type == "cpu" and protocol["atari"] and args.preset == "reference":
+            print("The reference settings take many hours on a CPU; --preset fast learns in minutes.")
+        if not args.resume:
+            run.checkpoint(agent, rng)
+
+        while not run.finished() and not run.signals:
+            epsilon, learning_rate = epsilon_at(args, c.step), learning_rate_at(args, c.step)
+            envs.send(epsilon_greedy(agent, envs.obs, epsilon, rng))
+            c.step += args.num_envs
+            run.lap("act")
+
+            # Learn while the emulators work. Steps are counted off singly, so no period depends on their number.
+            agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
+            while c.learned < c.step and len(buffer) >= args.n_step * args.num_envs:
+                c.learned += 1
+                if c.learned % args.train_frequency == 0:
+                    if args.center_frames and c.updates == 0:
+                        agent.center_frames(buffer.sample(1024, 1, args.gamma).next_obs)
+                    for _ in range(args.gradient_steps):
+                        batch = buffer.sample(args.batch_size, args.n_step, args.gamma)
+                        run.record_update(update(Batch(*(x.to(device) for x in batch))))
+                if c.learned % args.target_network_frequency == 0:
+                    agent.sync_target()
+            run.lap("learn")
+
+            transition, episodes = envs.recv()
+            buffer.add(transition)
+            run.lap("env")
+
+            run.record_step(episodes)
+            if run.due(args.log_frequency) or run.finished():
+                run.log(epsilon, learning_rate)
+            if run.due(args.eval_frequency) and args.eval_episodes:
+                scores = evaluate(args, protocol, agent, run.dir / f"videos/step{c.step}", run.signals)
+                run.lap(None)
+                if not run.signals:
+                    run.write("evaluations", c.step, scores["eval_mean"])
+            if run.due(args.checkpoint_frequency) or run.finished():
+                run.checkpoint(agent, rng)
+
+        run.bar.close()
+        result = {"steps": c.step, "updates": c.updates, "seconds": c.seconds}
+        result |= evaluate(args, protocol, agent, run.dir / f"videos/step{c.step}", run.signals)
+        if run.signals:
+            run.checkpoint(agent, rng)
+            save(run.dir / "replay.pt", buffer.state_dict())
+            program = [sys.executable, sys.argv[0]] if sys.argv[0].endswith(".py") else sys.argv[:1]
+            print(f"Saved at step {c.step}. Continue with: {shlex.join([*program, '--resume', str(run.dir)])}")
+            sys.exit(128 + run.signals[0])
+        (run.dir / "result.json").write_text(json.dumps(result, indent=2) + "\n")
+    return result
+
+
+def main() -> None:
+    try:
+        print(json.dumps(train(parse_args())))
+    except (UsageError, OSError) as error:
+        sys.exit("error: " + " ".join(str(error).split()))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

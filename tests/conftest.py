@@ -1,0 +1,71 @@
+import importlib
+import shlex
+import signal
+from collections import defaultdict
+
+import pytest
+import torch
+from helpers import SCRIPTS
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=SCRIPTS, scope="session")
+def script(request):
+    """Each script in algos/, as a module."""
+    return importlib.import_module(request.param)
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch, request):
+    """Every test starts seeded, on one thread, in an empty folder."""
+    if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def train(script):
+    """Run the real `train` on a command line."""
+    return lambda flags: script.train(script.parse_args(shlex.split(flags)))
+
+
+@pytest.fixture
+def spy(monkeypatch):
+    """`spy(cls, "method")` returns a live list of the arguments, self included, of every later call."""
+    calls = defaultdict(list)
+
+    def watch(owner, name):
+        original = getattr(owner, name)
+
+        def recorded(*args, **kwargs):
+            calls[owner, name].append(args)
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, recorded)
+        return calls[owner, name]
+
+    return watch
+
+
+@pytest.fixture
+def interrupted(script, train, monkeypatch):
+    """`interrupted(flags, step)` trains, and presses Ctrl-C when that step is reached."""
+
+    def run(flags, step):
+        original = script.Run.record_step
+
+        def record_step(self, episodes):
+            original(self, episodes)
+            if self.counters.step >= step:
+                signal.raise_signal(signal.SIGINT)
+
+        with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+            patch.setattr(script.Run, "record_step", record_step)
+            train(flags)
+
+    return run

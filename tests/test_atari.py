@@ -1,0 +1,164 @@
+"""The Atari protocol, on the real emulator and on a scripted one."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+import ale_py
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, SMALL, TINY_ATARI, checkpoint, column, held
+from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv, MaxAndSkipEnv, WarpFrame
+from toy_envs import ScriptedEmulator
+
+BACKENDS = ["native", "sb3"]
+
+
+def one_game(script, env_id, backend, **settings):
+    """A single environment without random no-ops."""
+    args = script.Args(env_id=env_id, env_backend=backend, threads=1, **settings)
+    return closing(script.Environments(args, script.env_protocol(args) | {"noop_max": 0}, np.array([5], np.int32)))
+
+
+def step(envs, action):
+    envs.send(np.array([action]))
+    return envs.recv()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("game", "differing"), [("Breakout", 0), ("SpaceInvaders", 0), ("Pong", 0.005), ("MsPacman", 0.01)]
+)
+def test_a_whole_game_equals_the_stable_baselines3_wrappers(script, game, differing, backend):
+    """Native frames turn grey before the max over two frames, theirs after: a few pixels differ in colourful games."""
+    peer = WarpFrame(EpisodicLifeEnv(MaxAndSkipEnv(gym.make(f"{game}NoFrameskip-v4"))))
+    rng, score, wrong, episodes = np.random.default_rng(0), 0, [], []
+    stack = [np.zeros((84, 84))] * 3 + [peer.reset(seed=5)[0][..., 0]]
+    with one_game(script, f"{game}NoFrameskip-v4", backend) as envs:
+        while not episodes:
+            wrong.append(np.mean(envs.obs[0] != stack[-4:]))
+            t, episodes = step(envs, rng.integers(peer.action_space.n))
+            frame, reward, terminated, truncated, _ = peer.step(t.action[0])
+            assert (t.reward[0], t.terminated[0], t.truncated[0]) == (np.sign(reward), terminated, truncated)
+            stack, score = [*stack[-3:], frame[..., 0]], score + reward
+    assert episodes == [(0, score, len(wrong))]
+    assert np.mean(wrong) <= (differing if backend == "native" else 0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_replay_returns_the_emulators_stacks(script, train, spy, backend):
+    adds = spy(script.ReplayBuffer, "add")
+    flags = """--env-id BreakoutNoFrameskip-v4 --env-kwargs '{"max_num_frames_per_episode": 402}' --num-envs 2"""
+    train(f"{TINY_ATARI} {flags} --env-backend {backend} --total-timesteps 500 --learning-starts 500 --buffer-size 400")
+    batch, steps = held(adds[0][0]), [t for _, t in adds]
+    assert any(t.truncated.any() for t in steps) and any((t.terminated & ~t.reset).any() for t in steps)
+    for name in ("obs", "next_obs", "action"):
+        np.testing.assert_array_equal(getattr(batch, name), np.concatenate([getattr(t, name) for t in steps])[-400:])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("env_id", ["PongNoFrameskip-v4", "PongNoFrameskip-v0", "ALE/Pong-v5"])
+def test_a_step_is_four_frames(script, env_id, backend):
+    with one_game(script, env_id, backend) as envs:
+        frames = [envs.envs.step(np.array([0]))[-1]["episode_frame_number"][0] for _ in range(3)]
+    assert frames == [4, 8, 12]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_breakout_plays_five_lives_under_a_no_op_policy(script, backend):
+    lives, actions, episodes = [], [], []
+    with one_game(script, "BreakoutNoFrameskip-v4", backend) as envs:
+        while not episodes and len(actions) < 2000:
+            before = envs.lives[0]
+            t, episodes = step(envs, 0)
+            actions.append(t.action[0])
+            lives += [before] * int(t.terminated[0])
+    assert lives == [5, 4, 3, 2, 1]
+    assert len(episodes) == 1 and actions.count(1) == 5
+
+
+def test_fire_is_not_forced_where_there_is_none(script):
+    with one_game(script, "FreewayNoFrameskip-v4", "native") as envs:
+        assert step(envs, 2)[0].action == [2]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("env_id", "flag", "sticky"),
+    [
+        ("PongNoFrameskip-v4", None, 0),
+        ("ALE/Pong-v5", None, 0.25),
+        ("ALE/Pong-v5", 0, 0),
+        ("PongNoFrameskip-v4", 0.5, 0.5),
+    ],
+)
+def test_stickiness_reaches_the_emulator(script, backend, env_id, flag, sticky):
+    args = script.Args(env_id=env_id, env_backend=backend, sticky_actions=flag, threads=1)
+    protocol, parted = script.env_protocol(args) | {"noop_max": 0}, False
+    with closing(script.Environments(args, protocol, np.array([1, 2], np.int32))) as envs:
+        for t in range(60):
+            envs.send(np.full(2, 2 + t % 2))
+            envs.recv()
+            parted |= not np.array_equal(*envs.obs)
+    assert protocol["sticky_actions"] == sticky
+    assert parted == (sticky > 0)
+
+
+def test_the_protocol_is_saved_and_evaluation_keeps_it(script, train, spy):
+    made = spy(script.Environments, "__init__")
+    flags = """--env-id ALE/Breakout-v5 --env-kwargs '{"full_action_space": true}'"""
+    train(f"{TINY_ATARI} {flags} --total-timesteps 16 --eval-episodes 1 --run-dir run")
+    train("--evaluate run")
+    train("--evaluate run --sticky-actions 0")
+    saved = json.loads(Path("run/config.json").read_text())["protocol"]
+    assert (saved["sticky_actions"], saved["num_actions"], saved["max_frames"]) == (0.25, 18, 108_000)
+    assert [call[2] for call in made] == [saved] * 3 + [saved | {"sticky_actions": 0}]
+    assert made[0][0].envs.single_action_space.n == 18
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_frame_cap_ends_an_evaluation_that_would_go_on(train, backend):
+    flags = """--env-kwargs '{"max_num_frames_per_episode": 120}' --total-timesteps 8 --eval-episodes 2"""
+    assert train(f"{TINY_ATARI} {flags} --env-backend {backend}")["eval_returns"] == [0, 0]
+
+
+def test_an_action_out_of_range_raises_instead_of_hanging(script):
+    with one_game(script, "PongNoFrameskip-v4", "native") as envs, pytest.raises(ValueError, match="out of range"):
+        envs.send(np.array([6]))
+
+
+def test_the_log_gets_the_true_score_and_the_learner_its_signs(script, train, spy, monkeypatch):
+    monkeypatch.setattr(ale_py, "AtariVectorEnv", ScriptedEmulator)
+    adds, sends = spy(script.ReplayBuffer, "add"), spy(ScriptedEmulator, "send")
+    result = train(f"{TINY_ATARI} --total-timesteps 6 --eval-episodes 1 --run-dir run")
+    batch = held(adds[0][0])
+    assert column("run", "episodes", "return") == result["eval_returns"] == [21]
+    assert batch.reward.tolist() == [1, 0, 1, 0, 1, 0]
+    assert batch.discount.tolist() == [1, 0, 1, 0, 1, 0]
+    assert batch.action.tolist() == [action[0] for _, action in sends[:6]]
+    assert batch.action[::2].tolist() == [1, 1, 1]
+
+
+def test_white_reaches_the_first_convolution_as_one(script, train, spy, monkeypatch):
+    monkeypatch.setattr(ale_py, "AtariVectorEnv", ScriptedEmulator)
+    convolutions, agents = spy(torch.nn.Conv2d, "forward"), spy(script.Agent, "update")
+    train(f"{SMALL} --total-timesteps 24 --num-envs 2 --learning-starts 8 --eval-episodes 1")
+    target = set(agents[0][0].target.modules())
+    seen = {
+        (len(x), conv in target, x[:, -1].min().item(), x.max().item()) for conv, x in convolutions if x.shape[1] == 4
+    }
+    evaluating, acting, learning, targets = (1, False), (2, False), (4, False), (4, True)
+    assert seen == {(*use, 1.0, 1.0) for use in (evaluating, acting, learning, targets)}
+
+
+def test_the_mean_frame_is_saved_with_the_agent(script, train, spy):
+    updates = spy(script.Agent, "update")
+    train(f"{TINY_ATARI} --center-frames --learning-starts 100 --total-timesteps 120 --run-dir run")
+    trained, batch = updates[-1]
+    loaded = script.Agent(trained.args, [4, 84, 84], 6, CPU)
+    loaded.load_state_dict(checkpoint("run")["agent"])
+    assert torch.equal(loaded.online(batch.obs), trained.online(batch.obs))
+    for network in (loaded.online, loaded.target):
+        assert network.body[0].mean_frame[45, 20].tolist() == [87] * 4  # Pong's background

@@ -1,0 +1,131 @@
+"""A user's mistake gets one line that names it, a failing exit status, and no run folder."""
+
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import TINY, checkpoint, counter, start
+
+
+@pytest.fixture
+def refused(script, monkeypatch):
+    def run(flags, *phrases):
+        before = {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+        monkeypatch.setattr(sys, "argv", ["script.py", *shlex.split(flags)])
+        with pytest.raises(SystemExit) as stop:
+            script.main()
+        line = stop.value.code
+        assert line.startswith("error: ") and "\n" not in line
+        assert all(phrase in line for phrase in phrases), line
+        assert before == {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        ("--env-id PongNoFrameskp-v4", "PongNoFrameskip"),
+        ("--env-id ALE/Brekout-v5", "Breakout"),
+        ("--env-id CartPole-v9", "v1"),
+        ("--env-id no_such_module:Thing-v0", "no_such_module"),
+        ("--env-id Pendulum-v1", "Discrete"),
+        ("--env-id Pong-v4", "PongNoFrameskip-v4 or ALE/Pong-v5"),
+        ("""--env-kwargs '{"obs_type": "ram"}'""", "RGB"),
+        ("""--env-kwargs '{"mode": 1}'""", "--env-backend sb3"),
+        ("""--env-kwargs '{"max_episode_steps": 50}'""", "--env-backend sb3"),
+        ("""--env-id CartPole-v1 --env-kwargs '{"colour": 1}'""", "colour"),
+        ("--env-kwargs '{colour: 1}'", "--env-kwargs"),
+        ("--env-kwargs '[1]'", "JSON object"),
+        ("--env-id CartPole-v1 --sticky-actions 0.25", "--sticky-actions"),
+        ("--env-id CartPole-v1 --preset fast", "--preset classic"),
+        (f"{counter()} --capture-video", "rgb_array"),
+        ("--gamma 1.5", "--gamma must be between 0 and 1, not 1.5"),
+        ("--learning-rate nan", "--learning-rate"),
+        ("--batch-size 0", "--batch-size"),
+        ("--kappa -1", "--kappa"),
+        ("--seed -1", "--seed"),
+        ("--threads 0", "--threads"),
+        ("--threads many", "--threads"),
+        ("--hidden-sizes 64 0", "--hidden-sizes"),
+        ("--frame-size 16", "--frame-size"),
+        ("--total-timesteps 1.5", "whole number"),
+        ("--buffer-size 10 --n-step 3", "--buffer-size"),
+        ("--buffer-size 1e9", "GiB; lower --buffer-size"),
+        ("--preset quick", "fast"),
+        ("--learnin-rate 1", "--learning-rate"),
+        ("--device cuda:99", "--device cuda:99 is not available"),
+        ("--device abacus", "--device abacus is not available"),
+        ("--device cpu --cuda-graphs", "CUDA"),
+        ("--resume nowhere", "nowhere/checkpoint.pt"),
+        ("--evaluate nowhere", "nowhere/checkpoint.pt"),
+        ("--resume a --run-dir b", "only one"),
+    ],
+)
+def test_a_wrong_flag(refused, flags, phrase):
+    refused(flags, phrase)
+
+
+@pytest.mark.parametrize(
+    ("flag", "module"), [("--track", "wandb"), ("--capture-video", "imageio_ffmpeg"), ("--capture-video", "pygame")]
+)
+def test_a_missing_extra(refused, monkeypatch, flag, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    refused(f"{TINY} {flag}", "pip install", module)
+
+
+def test_a_containers_limits_count(script, refused, monkeypatch):
+    monkeypatch.setattr(script, "container_limit", {"memory.max": [4 * 2**30], "cpu.max": [150_000, 100_000]}.get)
+    refused("--device cpu", "6.6 GiB", "4.0 GiB")
+    assert script.usable_cores(script.Args()) == 1
+
+
+def test_an_occupied_or_unwritable_folder(refused):
+    Path("run").mkdir()
+    Path("run/thesis.tex").write_text("months of work")
+    refused(f"{TINY} --run-dir run", "not empty")
+    refused(f"{TINY} --run-dir run/thesis.tex/below", "writable")
+
+
+def flip_a_weight(path):
+    weight = checkpoint(path.parent)["agent"]["online"]["head.bias"].numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weight, weight[::-1]))
+
+
+@pytest.mark.parametrize("flag", ["--resume", "--evaluate"])
+@pytest.mark.parametrize(
+    ("damage", "phrase"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:999]), "damaged"),
+        (lambda path: path.write_bytes(b""), "damaged"),
+        (flip_a_weight, "checksum"),
+        (lambda path: torch.save({"weights": torch.ones(1)}, path), "not written by"),
+        (lambda path: torch.save(torch.nn.Linear(1, 1), path), "damaged"),
+        (lambda path: torch.save(checkpoint("run") | {"algorithm": "other"}, path), "not written by"),
+        (lambda path: torch.save(checkpoint("run") | {"format_version": 99}, path), "newer"),
+        (lambda path: torch.save(checkpoint("run") | {"settings": {"extra": 1}}, path), "do not fit"),
+        (lambda path: torch.save(checkpoint("run") | {"agent": {"online": {}}}, path), "does not fit"),
+    ],
+)
+def test_a_bad_checkpoint(train, refused, flag, damage, phrase):
+    train(f"{TINY} --total-timesteps 8 --run-dir run")
+    damage(Path("run/checkpoint.pt"))
+    refused(f"{flag} run", phrase)
+
+
+def test_a_resume_keeps_what_defines_the_run(interrupted, refused):
+    interrupted(f"{TINY} --run-dir run", 20)
+    refused("--resume run --gamma 0.5", "--gamma cannot change", "0.99")
+    refused("--resume run --preset fast", "--preset cannot change")
+    refused("--resume run --total-timesteps 10", "20 steps done")
+    Path("run/replay.pt").write_bytes(b"rubbish")
+    refused("--resume run", "replay.pt", "damaged", "delete it")
+
+
+@pytest.mark.parametrize("flags", ["--env-id Pong-v4", "--gama 1"])
+def test_a_real_process_prints_nothing_else(script, flags):
+    process = start(script, flags.split())
+    out, err = process.communicate()
+    assert (process.returncode, out, err.count("\n"), err[:6]) == (1, "", 1, "error:")

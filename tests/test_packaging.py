@@ -1,0 +1,68 @@
+"""The scripts outside the checkout: copied, and installed from a wheel and from git."""
+
+import ast
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, SCRIPTS, TINY_ATARI
+from packaging.requirements import Requirement
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
+def run(*command, **env):
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def assert_trains(*command, **env):
+    out = run(*command, *TINY_ATARI.split(), "--total-timesteps", "40", **env)
+    assert json.loads(out.splitlines()[-1])["updates"] == 8
+
+
+def test_a_copy_trains_alone(script):
+    shutil.copy(script.__file__, "my_idea.py")
+    assert_trains(sys.executable, "-I", "my_idea.py")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_installed_commands_train(tmp_path, source):
+    project, pip = tmp_path / "project", [sys.executable, "-m", "pip", "--no-input"]
+    shutil.copytree(ROOT / "algos", project / "algos", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, project)
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+    if source == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", "dist", project)
+        (target,) = Path("dist").glob("*.whl")
+    else:
+        git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
+            run(*git, *words)
+        target = f"git+{project.as_uri()}"
+    run(*pip, "install", *offline, "--target", "site", target)
+    for name in SCRIPTS:
+        assert_trains(f"site/bin/{name}", PYTHONPATH="site")
+
+
+def test_a_script_imports_nothing_of_ours(script):
+    nodes = list(ast.walk(ast.parse(Path(script.__file__).read_text())))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += ["." * node.level + (node.module or "") for node in nodes if isinstance(node, ast.ImportFrom)]
+    assert not {name.split(".")[0] for name in names} & {"", "onefile_rl", "algos", *SCRIPTS}
+
+
+def test_the_three_dependency_lists_agree(script):
+    block = re.match(r"# /// script\n(.*?)# ///", Path(script.__file__).read_text(), re.DOTALL)[1]
+    assert sorted(tomllib.loads(re.sub("(?m)^# ", "", block))["dependencies"]) == sorted(PROJECT["dependencies"])
+    pins = dict(re.findall(r"(?m)^([\w-]+)==(\S+)", (ROOT / "requirements.txt").read_text()))
+    for requirement in map(Requirement, PROJECT["dependencies"]):
+        assert pins[requirement.name] in requirement.specifier
