@@ -76,6 +76,7 @@ class Args:
     learning_rate: float = 5e-5  # Adam's step size
     anneal_lr: bool = False  # lower the learning rate linearly to 0 at the last step
     adam_eps: float = 0.01 / 32  # Adam's epsilon, in units of the gradient
+    muon: bool = False  # train the hidden layers' weights with Muon, at the same rate, and the rest with Adam
     gamma: float = 0.99  # discount per step
     num_quantiles: Count = 200  # quantiles per action
     kappa: float = 1.0  # Huber threshold, in units of return; 0 is the plain quantile loss
@@ -94,7 +95,7 @@ class Args:
     convs: tuple[tuple[int, int, int], ...] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel, stride of each
     hidden_sizes: tuple[int, ...] = (512,)  # units of each hidden linear layer
     layer_norm: bool = False  # LayerNorm after each hidden linear layer
-    center_frames: bool = False  # subtract the mean warm-up frame from the input, and amplify what is left
+    center_frames: bool = False  # subtract the mean warm-up frame from the input, and amplify what moves
 
     env_id: str = "PongNoFrameskip-v4"  # a Gymnasium id with discrete actions, or module:Id
     env_kwargs: Json = field(default_factory=dict)  # JSON object for gym.make
@@ -121,6 +122,7 @@ class Args:
     device: str = "auto"  # cpu, cuda, cuda:1, mps; auto tries CUDA, then MPS, then the CPU
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 for Atari on a CPU that has it, else fp32
     threads: Count | Literal["auto"] = "auto"  # cores to use; auto is all that the process may use
+    split_cores: bool = False  # keep the learner off half of the cores, where the emulators then run undisturbed
     compile: bool = False  # run the loss through torch.compile
     cuda_graphs: bool = False  # replay each update as one CUDA graph
 
@@ -151,10 +153,10 @@ def require(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> 
 PRESETS = {
     "reference": Args(),
     "fast": Args(
-        preset="fast", total_timesteps=1_000_000, learning_rate=1e-3, gamma=0.97, num_quantiles=16, n_step=8,
+        preset="fast", total_timesteps=1_000_000, learning_rate=1e-3, muon=True, gamma=0.98, num_quantiles=16, n_step=4,
         dueling=True, buffer_size=100_000, batch_size=64, learning_starts=4_000, train_frequency=16, num_envs=16,
-        target_network_frequency=1_000, end_e=0.005, exploration_fraction=0.02, frame_size=64, center_frames=True,
-        convs=((16, 4, 4), (32, 4, 2), (32, 3, 1)), hidden_sizes=(256,), layer_norm=True,
+        target_network_frequency=400, end_e=0.002, exploration_fraction=0.02, frame_size=64, center_frames=True,
+        convs=((16, 4, 4), (32, 4, 2), (32, 3, 1)), hidden_sizes=(128,), layer_norm=True, split_cores=True,
     ),
     "classic": Args(
         preset="classic", env_id="CartPole-v1", total_timesteps=50_000, learning_rate=2.3e-3, num_quantiles=10,
@@ -408,6 +410,13 @@ def make_buffer(args: Args, protocol: dict[str, Any], device: torch.device) -> t
 # ---- Networks ----
 
 
+class MotionConv2d(nn.Conv2d):
+    """Damps what all stacked frames share to a fifth. Doing that to the kernel is cheaper than to the input."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.conv2d(input, self.weight - 0.8 * self.weight.mean(1, keepdim=True), self.bias, self.stride)
+
+
 class PixelEncoder(nn.Module):
     """Convolutions over uint8 frames [B, K, H, W]. This is the only place where pixels are scaled."""
 
@@ -420,7 +429,8 @@ class PixelEncoder(nn.Module):
         for out_channels, kernel, stride in convs:
             if kernel > side:
                 raise UsageError(f"a kernel of {kernel} meets a side of {side}; raise --frame-size or change --convs")
-            self.layers.append(nn.Conv2d(channels, out_channels, kernel, stride)).append(nn.ReLU(inplace=True))
+            conv = MotionConv2d if centered and not self.layers else nn.Conv2d
+            self.layers.extend([conv(channels, out_channels, kernel, stride), nn.ReLU(inplace=True)])
             channels, side = out_channels, (side - kernel) // stride + 1
         self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.out_features = channels * side * side
@@ -497,6 +507,21 @@ def quantile_huber_loss(
 # ---- Agent ----
 
 
+@torch.no_grad()
+def muon_step(weight: Tensor, momentum: Tensor, lr: Tensor) -> None:
+    """Nesterov momentum with its singular values pushed towards 1 (arXiv 2502.16982).
+
+    torch.optim.Muon takes no convolutions and works in bf16, which many CPUs lack.
+    """
+    assert weight.grad is not None
+    x = weight.grad.lerp(momentum.lerp_(weight.grad, 0.1), 0.9).flatten(1)
+    x = x / (x.norm() + 1e-12)
+    for _ in range(5):  # Newton-Schulz iterations
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    weight -= x.view(weight.shape) * (lr * 0.2 * max(x.shape) ** 0.5)  # about the size of an Adam step
+
+
 class Agent:
     """The networks and their optimiser. No method reads from the device or uploads to it."""
 
@@ -505,9 +530,9 @@ class Agent:
         self.online = QuantileNetwork(args, obs_shape, num_actions).to(device)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
-        self.optimizer = torch.optim.Adam(
-            self.online.parameters(), lr, eps=args.adam_eps, fused=True, capturable=device.type != "mps"
-        )
+        self.momenta = {w: torch.zeros_like(w) for w in self.online.body.parameters() if args.muon and w.ndim > 1}
+        rest = [w for w in self.online.parameters() if w not in self.momenta]
+        self.optimizer = torch.optim.Adam(rest, lr, eps=args.adam_eps, fused=True, capturable=device.type != "mps")
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
@@ -524,9 +549,11 @@ class Agent:
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         loss, q_values = self.loss(batch)
-        self.optimizer.zero_grad()
+        self.online.zero_grad()
         loss.backward()
         self.optimizer.step()
+        for weight, momentum in self.momenta.items():
+            muon_step(weight, momentum, self.optimizer.param_groups[0]["lr"])
         return {"td_loss": loss.detach(), "q_values": q_values}
 
     def sync_target(self) -> None:
@@ -538,13 +565,16 @@ class Agent:
             network.get_buffer("body.0.mean_frame").copy_(frames[:, -1].float().mean(0)[..., None])
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name).state_dict() for name in ("online", "target", "optimizer")}
+        parts = {name: getattr(self, name).state_dict() for name in ("online", "target", "optimizer")}
+        return parts | {"momenta": list(self.momenta.values())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.online.load_state_dict(state["online"])
         self.target.load_state_dict(state["target"])
         groups = self.optimizer.state_dict()["param_groups"]  # the saved ones belong to the device that saved them
         self.optimizer.load_state_dict(state["optimizer"] | {"param_groups": groups})
+        for momentum, saved in zip(self.momenta.values(), state["momenta"], strict=True):
+            momentum.copy_(saved)
 
 
 def epsilon_greedy(agent: Agent, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:
@@ -606,7 +636,8 @@ def set_up_machine(args: Args, atari: bool) -> tuple[torch.device, Literal["fp32
         if getattr(args, flag) and not all(map(importlib.util.find_spec, modules.split())):
             packages = modules.replace("pygame", "pygame-ce")
             raise UsageError(f"--{flag.replace('_', '-')} needs an extra: pip install {packages}")
-    torch.set_num_threads(usable_cores(args))
+    torch.set_num_threads(math.ceil(usable_cores(args) / 2) if args.split_cores else usable_cores(args))
+    np.empty(31 * 2**20, np.uint8)  # once it has freed a block this large, glibc stops unmapping every large tensor
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
     has_bf16 = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
@@ -752,7 +783,7 @@ class Run:
         self.logged = replace(c)
 
     def checkpoint(self, agent: Agent, rng: np.random.Generator) -> None:
-        self.check_finite(*agent.optimizer.param_groups[0]["params"])
+        self.check_finite(*agent.online.parameters())
         self.board.flush()
         state = {"settings": asdict(self.args), "counters": asdict(self.counters), "agent": agent.state_dict()}
         state |= {"generators": {"numpy": rng.bit_generator.state, "torch": torch.get_rng_state()}}
@@ -816,7 +847,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     with blame(f"the settings in {folder} do not fit this script"):
         saved = Args(**load(Path(folder, "checkpoint.pt"))["settings"] | {"run_dir": None, "resume": None})
     free = "resume evaluate total_timesteps target_return log_frequency checkpoint_frequency track wandb_project_name"
-    free += " eval_episodes eval_frequency eval_epsilon capture_video device precision threads compile cuda_graphs"
+    free += " eval_episodes eval_frequency eval_epsilon capture_video device precision threads split_cores"
+    free += " compile cuda_graphs"
     if chosen.evaluate:
         free += " seed sticky_actions env_backend"
         saved = replace(saved, device="auto", cuda_graphs=False, track=False, capture_video=False)

@@ -162,3 +162,12 @@ def test_the_mean_frame_is_saved_with_the_agent(script, train, spy):
     assert torch.equal(loaded.online(batch.obs), trained.online(batch.obs))
     for network in (loaded.online, loaded.target):
         assert network.body[0].mean_frame[45, 20].tolist() == [87] * 4  # Pong's background
+
+
+def test_centring_keeps_motion_and_damps_the_rest(script):
+    encoder = script.PixelEncoder([4, 1, 1], [(4, 1, 1)], centered=True)
+    conv = encoder.layers[0]
+    conv.weight.data, conv.bias.data = torch.eye(4).view(4, 4, 1, 1), torch.full((4,), 10.0)
+    encoder.mean_frame.fill_(100)
+    frames = torch.tensor([[100] * 4, [151] * 4, [151, 49, 100, 100]], dtype=torch.uint8).view(3, 4, 1, 1)
+    torch.testing.assert_close(encoder(frames) - 10, torch.tensor([[0] * 4, [0.32] * 4, [1.6, -1.6, 0, 0]]))

@@ -16,6 +16,7 @@ VARIANTS = {
     "reference": ([4, 84, 84], {}),
     "extras": ([4, 84, 84], {"double": True, "dueling": True, "layer_norm": True, "center_frames": True, "n_step": 3}),
     "vector": ([1, 5], {"kappa": 0.0}),
+    "muon": ([4, 84, 84], {"muon": True, "hidden_sizes": (8,)}),
 }
 
 
@@ -33,6 +34,8 @@ def build(script, variant, device):
     stub = mock.patch.object(torch.optim, "Adam") if device == "meta" else nullcontext()  # it cannot run there
     with stub:
         agent = script.Agent(args, shape, 3, torch.device(device))
+    if device == "meta":
+        agent.optimizer.param_groups = [{"lr": torch.ones((), device=device)}]
     return agent, functools.partial(buffer.sample, 4, args.n_step, 0.9)
 
 

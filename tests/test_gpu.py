@@ -9,7 +9,9 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("extra", ["", "--compile"])
-@pytest.mark.parametrize("flags", [TINY, TINY_ATARI], ids=["vector", "atari"])
+@pytest.mark.parametrize(
+    "flags", [TINY, TINY_ATARI, f"{TINY_ATARI} --muon --center-frames"], ids=["vector", "atari", "muon"]
+)
 def test_graphs_match_eager(train, flags, extra):
     flags += " --device cuda --total-timesteps 200 --log-frequency 40 --end-e 1 --anneal-lr"
     flags += " --learning-rate 1e-3 --target-network-frequency 50"

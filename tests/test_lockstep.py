@@ -1,4 +1,4 @@
-"""Updates against sb3-contrib's QR-DQN, from the same weights and batches."""
+"""Updates against sb3-contrib's QR-DQN and PyTorch's Muon, from the same weights and batches."""
 
 from dataclasses import replace
 
@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 import torch
 from helpers import CPU
-from qrdqn_atari import PRESETS, Agent, Args, Environments, env_protocol, env_seeds, epsilon_greedy, make_buffer
+from qrdqn_atari import (
+    PRESETS,
+    Agent,
+    Args,
+    Environments,
+    env_protocol,
+    env_seeds,
+    epsilon_greedy,
+    make_buffer,
+    muon_step,
+)
 from sb3_contrib import QRDQN
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
@@ -81,3 +91,25 @@ def test_bf16_gradients_stay_close_to_fp32(preset):
     full, half = (flat(p.grad for p in agent.online.parameters()) for agent in (exact, rounded))
     assert 0 < (full - half).norm() < 0.1 * full.norm()
     assert {p.dtype for p in rounded.online.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("shape", [(6, 20), (20, 6), (6, 5, 2, 2)])
+def test_muon_steps_equal_pytorchs(shape):
+    """To 3%: PyTorch iterates in bf16."""
+    layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+    ours, momentum = (torch.zeros(shape).contiguous(memory_format=layout) for _ in range(2))
+    theirs = ours.flatten(1).clone()
+    peer = torch.optim.Muon([theirs], 0.01, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    for _ in range(10):
+        ours.grad = torch.randn_like(ours)
+        theirs.grad = ours.grad.flatten(1).clone()
+        muon_step(ours, momentum, torch.tensor(0.01))
+        peer.step()
+    assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()
+
+
+def test_each_weight_has_exactly_one_optimiser():
+    agent = Agent(PRESETS["fast"], [4, 64, 64], 6, CPU)
+    owned = [*agent.momenta, *agent.optimizer.param_groups[0]["params"]]
+    assert sorted(map(id, owned)) == sorted(map(id, agent.online.parameters()))
+    assert [w.ndim for w in agent.momenta] == [4, 4, 4, 2]

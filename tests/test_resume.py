@@ -13,7 +13,9 @@ from helpers import TINY, TINY_ATARI, checkpoint, column, counter, start, table,
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
-@pytest.mark.parametrize("extra", ["", "--num-envs 4 --n-step 3 --buffer-size 40 --double --dueling --anneal-lr"])
+@pytest.mark.parametrize(
+    "extra", ["", "--num-envs 4 --n-step 3 --buffer-size 40 --double --dueling --anneal-lr --muon"]
+)
 def test_an_interrupted_run_equals_an_unbroken_one(train, interrupted, extra):
     flags = f"{counter(length=5, count_episodes=False)} --total-timesteps 200 --target-network-frequency 30"
     flags += f" --exploration-fraction 0.9 --log-frequency 20 {extra}"
