@@ -15,7 +15,7 @@
 Departures from the paper: several environments step at once, epsilon falls over 250k steps, a lost life ends the
 learner's episode, and FIRE is pressed to start each life.
 
-Shapes: B batch, E environments, A actions, N quantiles, K stacked frames (1 for a vector task), H and W pixels.
+Shapes: B batch, E environments, A actions, N quantiles, F features, K stacked frames (or 1), H and W pixels.
 """
 
 import copy
@@ -37,7 +37,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stderr, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, Literal, NamedTuple
+from typing import Annotated, Any, BinaryIO, ClassVar, Literal, NamedTuple, NoReturn
 
 import ale_py
 import filelock
@@ -50,7 +50,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-ALGORITHM, FORMAT_VERSION = "qrdqn_atari", 1
+FORMAT_VERSION = 1
 
 
 class UsageError(Exception):
@@ -71,6 +71,8 @@ Json = Annotated[Any, Spec(1, "JSON", lambda words: json.loads(words[0]), lambda
 @dataclass(frozen=True)
 class Args:
     """Train, resume or evaluate QR-DQN. A step is one action in one environment; periods count all environments."""
+
+    algorithm: ClassVar[str] = "qrdqn_atari"  # a checkpoint opens only in a script of the same algorithm
 
     total_timesteps: Count = 10_000_000  # steps to train for
     learning_rate: float = 5e-5  # Adam's step size
@@ -95,18 +97,19 @@ class Args:
     convs: tuple[tuple[int, int, int], ...] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel, stride of each
     hidden_sizes: tuple[int, ...] = (512,)  # units of each hidden linear layer
     layer_norm: bool = False  # LayerNorm after each hidden linear layer
-    center_frames: bool = False  # subtract the mean warm-up frame from the input, and amplify what moves
+    center_frames: bool = False  # subtract the mean warm-up frame from pixel input, and amplify what moves
 
     env_id: str = "PongNoFrameskip-v4"  # a Gymnasium id with discrete actions, or module:Id
     env_kwargs: Json = field(default_factory=dict)  # JSON object for gym.make
     num_envs: Count = 8  # environments that step together
     env_backend: Literal["native", "sb3"] = "native"  # Atari in ale-py's C++ threads, or under Python wrappers
+    obs_type: Literal["pixels", "ram"] = "pixels"  # what an Atari agent sees; RAM always uses the sb3 back end
     frame_size: Count = 84  # side of an Atari frame, in pixels
     sticky_actions: float | None = None  # probability that a frame repeats the last action; None keeps the id's own
 
     preset: Literal["reference", "fast", "classic"] = "reference"  # defaults that other flags override
     seed: Count = 1  # governs weights, exploration, sampling and environments
-    exp_name: str = ALGORITHM  # part of the default run folder's name
+    exp_name: str = algorithm  # part of the default run folder's name
     run_dir: str | None = None  # a new or empty folder for the run; None makes one under runs/
     resume: str | None = None  # run folder to continue
     evaluate: str | None = None  # run folder whose agent to evaluate, without training
@@ -153,9 +156,9 @@ def require(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> 
 PRESETS = {
     "reference": Args(),
     "fast": Args(
-        preset="fast", total_timesteps=1_000_000, learning_rate=1e-3, muon=True, gamma=0.98, num_quantiles=16, n_step=4,
-        dueling=True, buffer_size=100_000, batch_size=64, learning_starts=4_000, train_frequency=16, num_envs=16,
-        target_network_frequency=400, end_e=0.002, exploration_fraction=0.02, frame_size=64, center_frames=True,
+        preset="fast", total_timesteps=1_000_000, learning_rate=1e-3, muon=True, gamma=0.97, num_quantiles=16, n_step=6,
+        dueling=True, buffer_size=100_000, batch_size=64, learning_starts=4_000, train_frequency=32, num_envs=16,
+        target_network_frequency=800, end_e=0.002, exploration_fraction=0.02, frame_size=64, center_frames=True,
         convs=((16, 4, 4), (32, 4, 2), (32, 3, 1)), hidden_sizes=(128,), layer_norm=True, split_cores=True,
     ),
     "classic": Args(
@@ -181,22 +184,24 @@ def env_protocol(args: Args) -> dict[str, Any]:
             raise UsageError(f"{args.env_id} has no rgb_array render mode; drop --capture-video")
         protocol = {"atari": False, "num_actions": int(actions.n), "first_action": int(actions.start)}
         if not isinstance(env.unwrapped, ale_py.AtariEnv):
-            require(args, "sticky_actions center_frames", "off outside Atari (try --preset classic)", lambda x: not x)
+            require(args, "sticky_actions obs_type", "left unset outside Atari", lambda x: x in (None, 0, "pixels"))
             return protocol | {"obs_shape": [1, gym.spaces.flatdim(env.observation_space)], "fire": False}
         assert spec is not None
         kwargs, game = spec.kwargs, str(spec.kwargs.get("game"))
-        if kwargs.get("frameskip", 4) not in (1, 4) or len(env.observation_space.shape or ()) != 3:
+        if kwargs.get("frameskip", 4) not in (1, 4):
             name = game.title().replace("_", "")
-            raise UsageError(f"Atari needs RGB frames and a frame skip of 4; use {name}NoFrameskip-v4 or ALE/{name}-v5")
+            raise UsageError(f"Atari needs a frame skip of 4; use {name}NoFrameskip-v4 or ALE/{name}-v5")
+        if len(env.observation_space.shape or ()) != 3:
+            raise UsageError("Atari must be made with RGB frames; choose what the agent sees with --obs-type")
         known = {"game", "frameskip", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
         customised = kwargs.keys() - known or "game" not in kwargs or spec.max_episode_steps or spec.additional_wrappers
-        if customised and args.env_backend == "native":
+        if customised and args.env_backend == "native" and args.obs_type == "pixels":
             raise UsageError(f"the native back end takes only the settings {sorted(known)}; use --env-backend sb3")
         sticky = kwargs.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
         return protocol | {
             "atari": True,
             "game": game,
-            "obs_shape": [4, args.frame_size, args.frame_size],
+            "obs_shape": [4, 128] if args.obs_type == "ram" else [4, args.frame_size, args.frame_size],
             "noop_max": 30,
             "sticky_actions": sticky,
             "full_action_space": kwargs.get("full_action_space", False),
@@ -210,14 +215,20 @@ def make_env(args: Args, protocol: dict[str, Any], video: bool = False) -> gym.E
     kwargs = args.env_kwargs | ({"render_mode": "rgb_array"} if video else {})
     if not protocol["atari"]:
         env: gym.Env = gym.wrappers.FlattenObservation(gym.make(args.env_id, **kwargs))
-        return gym.wrappers.ReshapeObservation(env, tuple(protocol["obs_shape"]))
+        env = gym.wrappers.ReshapeObservation(env, tuple(protocol["obs_shape"]))
+        return gym.wrappers.TransformObservation(
+            env, np.float32, gym.spaces.Box(-np.inf, np.inf, protocol["obs_shape"])
+        )
     from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv, NoopResetEnv, WarpFrame  # slow to import
 
-    kwargs |= {"frameskip": 1, "repeat_action_probability": protocol["sticky_actions"]}
-    env = gym.make(args.env_id, **kwargs | {"max_num_frames_per_episode": protocol["max_frames"]})
-    env = NoopResetEnv(env, protocol["noop_max"]) if protocol["noop_max"] else env
-    env = WarpFrame(MaxAndSkipEnv(env, skip=4), args.frame_size, args.frame_size)
-    env = gym.wrappers.ReshapeObservation(env, (args.frame_size, args.frame_size))
+    kwargs["repeat_action_probability"] = protocol["sticky_actions"]
+    kwargs["max_num_frames_per_episode"] = protocol["max_frames"]
+    kwargs |= {"obs_type": "ram", "frameskip": 4} if args.obs_type == "ram" else {"frameskip": 1}
+    env = gym.make(args.env_id, **kwargs)
+    env = NoopResetEnv(env, protocol["noop_max"] // kwargs["frameskip"]) if protocol["noop_max"] else env
+    if args.obs_type == "pixels":  # the maximum over two frames would garble bytes of RAM
+        env = WarpFrame(MaxAndSkipEnv(env, skip=4), args.frame_size, args.frame_size)
+        env = gym.wrappers.ReshapeObservation(env, (args.frame_size, args.frame_size))
     return gym.wrappers.FrameStackObservation(env, 4, padding_type="zero")
 
 
@@ -237,7 +248,8 @@ class Environments:
     """E environments of either back end, with lives, FIRE, reward signs and true scores handled in one place."""
 
     def __init__(self, args: Args, protocol: dict[str, Any], seeds: np.ndarray, video: bool = False):
-        self.protocol, self.native = protocol, protocol["atari"] and args.env_backend == "native" and not video
+        self.protocol = protocol
+        self.native = protocol["atari"] and args.env_backend == "native" and args.obs_type == "pixels" and not video
         same_step = gym.vector.AutoresetMode.SAME_STEP  # the default mode invents a transition between episodes
         self.envs: Any
         if self.native:
@@ -259,14 +271,14 @@ class Environments:
             makers = [lambda: make_env(args, protocol, video)] * len(seeds)
             self.envs = gym.vector.SyncVectorEnv(makers, autoreset_mode=same_step)
         self.obs, info = self.envs.reset(seed=seeds if self.native else seeds.tolist())
-        self.lives, self.new_life = info.get("lives"), np.ones(len(seeds), bool)
+        self.lives, self.must_fire = info.get("lives"), np.full(len(seeds), protocol["fire"])
         self.scores, self.lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
 
     def send(self, action: np.ndarray) -> None:
         """Start a step. The native emulators work in the background until `recv`."""
         if action.min() < 0 or action.max() >= self.protocol["num_actions"]:  # the emulator would hang
             raise ValueError(f"actions out of range: {action}")
-        self.action = np.where(self.new_life & self.protocol["fire"], 1, action)
+        self.action = np.where(self.must_fire, 1, action)
         if self.native:
             self.envs.send(self.action)
 
@@ -284,7 +296,7 @@ class Environments:
         if self.protocol["atari"]:
             lost_life = ~reset & (info["lives"] > 0) & (info["lives"] < self.lives)
             reward, terminated = np.sign(reward), terminated | lost_life
-            self.lives, self.new_life = info["lives"], reset | lost_life
+            self.lives, self.must_fire = info["lives"], (reset | lost_life) & self.protocol["fire"]
         transition = Transition(self.obs, self.action, reward, next_obs, terminated, truncated, reset)
         self.obs = obs
         return transition, episodes
@@ -400,10 +412,7 @@ def make_buffer(args: Args, protocol: dict[str, Any], device: torch.device) -> t
     gib = sum(x.nbytes for x in ReplayBuffer(*layout, "meta").data.values()) / 2**30
     if device.type == "cuda" and gib + 2 < torch.cuda.mem_get_info(device)[0] / 2**30:
         return ReplayBuffer(*layout, device), gib
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
-    memory = min([physical, *container_limit("memory.max")]) / 2**30
-    if gib + 1 > memory:  # the rest of the process needs room too
-        raise UsageError(f"the replay needs {gib:.1f} GiB and the memory is {memory:.1f} GiB; lower --buffer-size")
+    require_memory(gib, "lower --buffer-size")
     return ReplayBuffer(*layout, "cpu"), gib
 
 
@@ -411,10 +420,10 @@ def make_buffer(args: Args, protocol: dict[str, Any], device: torch.device) -> t
 
 
 class MotionConv2d(nn.Conv2d):
-    """Damps what all stacked frames share to a fifth. Doing that to the kernel is cheaper than to the input."""
+    """Damps what all stacked frames share to a tenth. Doing that to the kernel is cheaper than to the input."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.conv2d(input, self.weight - 0.8 * self.weight.mean(1, keepdim=True), self.bias, self.stride)
+        return F.conv2d(input, self.weight - 0.9 * self.weight.mean(1, keepdim=True), self.bias, self.stride)
 
 
 class PixelEncoder(nn.Module):
@@ -442,26 +451,52 @@ class PixelEncoder(nn.Module):
         return self.layers(x.mul_(self.scale).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
 
 
+class VectorEncoder(nn.Module):
+    """Flattens [B, K, ...]. Bytes are the console's RAM, and this is the only place where they are scaled."""
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return (obs / 255 if obs.dtype == torch.uint8 else obs).flatten(1)
+
+
+class Body(nn.Module):
+    """Observations to features [B, F]: an encoder, then the hidden layers. Only this part may run in bf16."""
+
+    def __init__(self, args: Args, obs_shape: Sequence[int]):
+        super().__init__()
+        self.bf16, pixels = args.precision == "bf16", len(obs_shape) == 3
+        self.encoder = PixelEncoder(obs_shape, args.convs, args.center_frames) if pixels else VectorEncoder()
+        self.width = self.encoder.out_features if isinstance(self.encoder, PixelEncoder) else math.prod(obs_shape)
+        self.hidden = nn.Sequential()
+        for size in args.hidden_sizes:
+            norm = nn.LayerNorm(size) if args.layer_norm else nn.Identity()
+            self.hidden.extend([nn.Linear(self.width, size), norm, nn.ReLU()])
+            self.width = size
+        for name, weight in self.named_parameters():
+            if args.center_frames and name.endswith("bias"):  # random biases would drown the little that moves
+                nn.init.zeros_(weight)
+
+    def center(self, obs: Tensor) -> None:
+        """Make the mean frame of `obs` the background that a centred pixel encoder subtracts."""
+        if isinstance(self.encoder, PixelEncoder) and self.encoder.mean_frame is not None:
+            self.encoder.mean_frame.copy_(obs[:, -1].float().mean(0)[..., None])
+
+    def forward(self, obs: Tensor) -> Tensor:
+        with torch.autocast(obs.device.type, torch.bfloat16, cache_enabled=False) if self.bf16 else nullcontext():
+            return self.hidden(self.encoder(obs)).float()  # a head in bf16 would blur close actions
+
+
 class QuantileNetwork(nn.Module):
     """Observations to N quantiles of the return for each action, [B, A, N]."""
 
     def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int):
         super().__init__()
-        self.dueling, self.num_quantiles, self.bf16 = args.dueling, args.num_quantiles, args.precision == "bf16"
-        encoder = PixelEncoder(obs_shape, args.convs, args.center_frames) if len(obs_shape) == 3 else nn.Flatten()
-        width = encoder.out_features if isinstance(encoder, PixelEncoder) else math.prod(obs_shape)
-        self.body = nn.Sequential(encoder)
-        for size in args.hidden_sizes:
-            self.body.extend(
-                [nn.Linear(width, size), nn.LayerNorm(size) if args.layer_norm else nn.Identity(), nn.ReLU()]
-            )
-            width = size
-        self.head = nn.Linear(width, (num_actions + args.dueling) * args.num_quantiles)
+        self.dueling, self.num_quantiles, self.body = args.dueling, args.num_quantiles, Body(args, obs_shape)
+        self.head = nn.Linear(self.body.width, (num_actions + args.dueling) * args.num_quantiles)
+        for weight in self.head.parameters():  # LayerNorm's large features would start the actions far apart
+            weight.data *= 0.05 if args.layer_norm else 1
 
     def forward(self, obs: Tensor) -> Tensor:
-        with torch.autocast(obs.device.type, torch.bfloat16, cache_enabled=False) if self.bf16 else nullcontext():
-            features = self.body(obs)
-        z = self.head(features.float()).unflatten(1, (-1, self.num_quantiles))  # bf16 would blur close actions
+        z = self.head(self.body(obs)).unflatten(1, (-1, self.num_quantiles))
         if self.dueling:
             value, advantage = z[:, :1], z[:, 1:]
             return value + advantage - advantage.mean(1, keepdim=True)
@@ -471,16 +506,27 @@ class QuantileNetwork(nn.Module):
 # ---- Losses ----
 
 
-def of_action(quantiles: Tensor, action: Tensor) -> Tensor:
-    """Each row's quantiles for its action: [B, A, N] and [B] to [B, N]."""
-    assert action.shape == quantiles.shape[:1], (action.shape, quantiles.shape)
-    return quantiles[torch.arange(len(action), device=action.device), action]
+def of_action(values: Tensor, action: Tensor) -> Tensor:
+    """Each row's entry for its action: [B, A, ...] and [B] to [B, ...]."""
+    assert action.shape == values.shape[:1], (action.shape, values.shape)
+    return values[torch.arange(len(action), device=action.device), action]
 
 
 def quantile_targets(reward: Tensor, discount: Tensor, next_quantiles: Tensor, next_q: Tensor) -> Tensor:
     """Bellman targets [B, N] from `next_quantiles` [B, A, N], at the action that is best under `next_q` [B, A]."""
     assert reward.shape == discount.shape == next_q.shape[:1], (reward.shape, discount.shape, next_q.shape)
     return reward[:, None] + discount[:, None] * of_action(next_quantiles, next_q.argmax(1))
+
+
+def huber_below(x: Tensor, y: Tensor, kappa: float) -> Tensor:
+    """For each of `x` [B, N], the sum of huber(x - y) over the `y` [B, M] below it, without forming the pairs."""
+    x, y = x.double(), y.double().sort(1).values  # the sums of squares nearly cancel
+    sums = F.pad(torch.stack([y, y * y]).cumsum(2), (1, 0))  # [2, B, M + 1]
+    x = torch.cat([x, x - kappa], 1)  # for u > 0, 2 huber(u) = u^2 - max(0, u - kappa)^2
+    count = torch.searchsorted(y.contiguous(), x)
+    first, second = sums.gather(2, count.expand(2, -1, -1))
+    whole, beyond = (count * x * x - 2 * x * first + second).chunk(2, 1)
+    return (whole - beyond) / 2
 
 
 def quantile_huber_loss(
@@ -498,9 +544,13 @@ def quantile_huber_loss(
     tau = (torch.arange(n, device=quantiles.device, dtype=quantiles.dtype) + 0.5) / n if cum_prob is None else cum_prob
     rows_match = quantiles.ndim == targets.ndim == 2 and len(quantiles) == len(targets)
     assert rows_match and tau.shape in ((n,), (1, n), quantiles.shape), (quantiles.shape, targets.shape, tau.shape)
-    z, y = torch.broadcast_tensors(quantiles[:, :, None], targets[:, None, :])  # [B, N, M] views
-    error = F.huber_loss(z, y, reduction="none", delta=kappa) if kappa > 0 else (y - z).abs()
-    loss = (torch.where(y < z, 1 - tau[..., None], tau[..., None]) * error).mean((0, 2))  # [N]
+    if quantiles.is_cpu and kappa > 0 and targets.shape[1] >= 100:  # the same value as below, several times sooner
+        over, under = huber_below(quantiles, targets, kappa), huber_below(-quantiles, -targets, kappa)
+        loss = ((1 - tau) * over + tau * under).mean(0).to(quantiles.dtype) / targets.shape[1]
+    else:
+        z, y = torch.broadcast_tensors(quantiles[:, :, None], targets[:, None, :])  # [B, N, M] views
+        error = F.huber_loss(z, y, reduction="none", delta=kappa) if kappa > 0 else (y - z).abs()
+        loss = (torch.where(y < z, 1 - tau[..., None], tau[..., None]) * error).mean((0, 2))  # [N]
     return loss.sum() if sum_over_quantiles else loss.mean()
 
 
@@ -516,14 +566,14 @@ def muon_step(weight: Tensor, momentum: Tensor, lr: Tensor) -> None:
     assert weight.grad is not None
     x = weight.grad.lerp(momentum.lerp_(weight.grad, 0.1), 0.9).flatten(1)
     x = x / (x.norm() + 1e-12)
-    for _ in range(5):  # Newton-Schulz iterations
+    for _ in range(3):  # Newton-Schulz iterations; the usual 5 cost more here than they gain
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     weight -= x.view(weight.shape) * (lr * 0.2 * max(x.shape) ** 0.5)  # about the size of an Adam step
 
 
 class Agent:
-    """The networks and their optimiser. No method reads from the device or uploads to it."""
+    """The networks and their optimiser. `act`, `loss` and `update` neither read from the device nor upload to it."""
 
     def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int, device: torch.device):
         self.args, self.num_actions, self.device = args, num_actions, device
@@ -537,6 +587,10 @@ class Agent:
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
         return self.online(obs).mean(2).argmax(1)
+
+    def play(self, obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The policy that is evaluated."""
+        return epsilon_greedy(self, obs, self.args.eval_epsilon, rng)
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss, and the mean value of the actions taken."""
@@ -559,10 +613,9 @@ class Agent:
     def sync_target(self) -> None:
         self.target.load_state_dict(self.online.state_dict())
 
-    def center_frames(self, frames: Tensor) -> None:
-        """Make the mean of `frames` [B, K, H, W] the background that both networks subtract."""
-        for network in (self.online, self.target):
-            network.get_buffer("body.0.mean_frame").copy_(frames[:, -1].float().mean(0)[..., None])
+    def center_frames(self, obs: Tensor) -> None:
+        self.online.body.center(obs)
+        self.target.body.center(obs)
 
     def state_dict(self) -> dict[str, Any]:
         parts = {name: getattr(self, name).state_dict() for name in ("online", "target", "optimizer")}
@@ -581,14 +634,14 @@ def epsilon_greedy(agent: Agent, obs: np.ndarray, epsilon: float, rng: np.random
     explore, action = rng.random(len(obs)) < epsilon, rng.integers(agent.num_actions, size=len(obs))
     if explore.all():
         return action
-    x = torch.as_tensor(obs, dtype=None if obs.ndim == 4 else torch.float32, device=agent.device)
-    return np.where(explore, action, agent.act(x).cpu().numpy())
+    return np.where(explore, action, agent.act(torch.as_tensor(obs, device=agent.device)).cpu().numpy())
 
 
-def epsilon_at(args: Args, step: int) -> float:
+def epsilon_at(args: Args, step: int, planned: int) -> float:
+    """`planned` is the length that the run began with: extending it must not raise epsilon again."""
     if step < args.learning_starts:
         return 1.0
-    decay_steps = max(1, round(args.exploration_fraction * args.total_timesteps))
+    decay_steps = max(1, round(args.exploration_fraction * planned))
     return args.end_e + (args.start_e - args.end_e) * max(0.0, 1 - step / decay_steps)
 
 
@@ -616,6 +669,13 @@ def container_limit(name: str) -> list[int]:
     return [] if "max" in words else [int(word) for word in words]
 
 
+def require_memory(gib: float, cure: str) -> None:
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    memory = min([physical, *container_limit("memory.max")]) / 2**30
+    if gib + 1 > memory:  # the rest of the process needs room too
+        raise UsageError(f"the buffer needs {gib:.1f} GiB and the memory is {memory:.1f} GiB; {cure}")
+
+
 def usable_cores(args: Args) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota, period = container_limit("cpu.max") or (cores, 1)
@@ -636,7 +696,7 @@ def set_up_machine(args: Args, atari: bool) -> tuple[torch.device, Literal["fp32
         if getattr(args, flag) and not all(map(importlib.util.find_spec, modules.split())):
             packages = modules.replace("pygame", "pygame-ce")
             raise UsageError(f"--{flag.replace('_', '-')} needs an extra: pip install {packages}")
-    torch.set_num_threads(math.ceil(usable_cores(args) / 2) if args.split_cores else usable_cores(args))
+    torch.set_num_threads(usable_cores(args))
     np.empty(31 * 2**20, np.uint8)  # once it has freed a block this large, glibc stops unmapping every large tensor
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
@@ -659,7 +719,7 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
 
 def save(path: Path, state: dict[str, Any]) -> None:
     with atomic(path) as file:
-        torch.save({"algorithm": ALGORITHM, "format_version": FORMAT_VERSION} | state, file)
+        torch.save({"algorithm": Args.algorithm, "format_version": FORMAT_VERSION} | state, file)
 
 
 def load(path: Path, cure: str = "give the folder of an intact run", mmap: bool = False) -> dict[str, Any]:
@@ -667,8 +727,8 @@ def load(path: Path, cure: str = "give the folder of an intact run", mmap: bool 
         if archive.testzip():  # torch.load ignores the checksums
             raise ValueError("a checksum is wrong")
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    if not isinstance(state, dict) or state.get("algorithm") != ALGORITHM:
-        raise UsageError(f"{path} was not written by {ALGORITHM}; open it with the script that wrote it")
+    if not isinstance(state, dict) or state.get("algorithm") != Args.algorithm:
+        raise UsageError(f"{path} was not written by {Args.algorithm}; open it with the script that wrote it")
     if state["format_version"] > FORMAT_VERSION:
         raise UsageError(f"{path} has the newer format {state['format_version']}; upgrade this script")
     return state
@@ -676,10 +736,11 @@ def load(path: Path, cure: str = "give the folder of an intact run", mmap: bool 
 
 @dataclass
 class Counters:
+    planned: int  # --total-timesteps when the run began
     step: int = 0
     updates: int = 0
     seconds: float = 0.0  # of training, without start-up and evaluation
-    learned: int = 0  # the step up to which updates have been made, or waived while the replay fills
+    learned: int = 0  # the step up to which updates have been made, or waived during a warm-up
     returns: list[float] = field(default_factory=list)  # of the last 10 training episodes
 
 
@@ -707,15 +768,16 @@ def claim_folder(args: Args, protocol: dict[str, Any], exits: ExitStack) -> Path
 class Run:
     """The run folder's logs and checkpoints, the progress display, the clock and the stop signals."""
 
-    def __init__(self, args: Args, folder: Path, counters: Counters, losses: list[str], exits: ExitStack):
+    def __init__(self, args: Args, folder: Path, counters: Counters, schedules: str, losses: str, exits: ExitStack):
+        """`schedules` names what `log` is given, and `losses` what is kept of each update."""
         self.args, self.dir, self.counters, self.logged = args, folder, counters, replace(counters)
-        self.losses: dict[str, Any] = dict.fromkeys(losses, 0.0)  # sums since the last row, kept on the device
+        self.losses: dict[str, Any] = dict.fromkeys(losses.split(), 0.0)  # sums since the last row, on the device
         self.spent, self.clock = {"env": 0.0, "act": 0.0, "learn": 0.0}, time.monotonic()
-        rates = [f"charts/{name}" for name in ("updates", "SPS", "epsilon", "learning_rate")]
+        rates = [f"charts/{name}" for name in ("updates", "SPS", *schedules.split())]
         self.tags = {  # each CSV file's TensorBoard tags; a column is named by its tag's end
             "episodes": ["charts/episodic_return", "charts/episodic_length"],
             "evaluations": ["eval/eval_mean"],
-            "progress": rates + [f"losses/{name}" for name in losses] + [f"time/{name}_share" for name in self.spent],
+            "progress": rates + [f"losses/{x}" for x in self.losses] + [f"time/{x}_share" for x in self.spent],
         }
         for table, tags in self.tags.items():
             path = folder / f"{table}.csv"
@@ -730,6 +792,13 @@ class Run:
         with suppress(ValueError):  # only the main thread can have handlers
             for n in (signal.SIGINT, signal.SIGTERM):
                 exits.callback(signal.signal, n, signal.signal(n, lambda number, _: self.signals.append(number)))
+
+    def banner(self, protocol: dict[str, Any], device: torch.device, precision: str, buffer: str) -> None:
+        args, cores = self.args, usable_cores(self.args)
+        print(f"{args.algorithm} on {args.env_id}, preset {args.preset}: {device}, {precision}, cores: {cores}")
+        print(f"protocol: {json.dumps(protocol)}\n{buffer}\nrun folder: {self.dir}")
+        if device.type == "cpu" and protocol["atari"] and args.preset == "reference":
+            print("The reference settings take many hours on a CPU; --preset fast learns in minutes.")
 
     def lap(self, phase: str | None) -> None:
         """Charge the time since the last lap to `phase`; None leaves it out of the training time."""
@@ -777,18 +846,33 @@ class Run:
         shares = [spent / seconds for spent in self.spent.values()]
         self.write("progress", c.step, c.updates, speed, *schedules, *losses, *shares)
         if self.bar.disable:
-            left, score = max(0, self.args.total_timesteps - c.step) / speed, np.mean(c.returns or math.nan)
-            print(f"step {c.step}, {speed:.0f} steps/s, return {score:.1f}, {left / 60:.0f} min left", flush=True)
+            left = max(0, self.args.total_timesteps - c.step) / speed
+            score = f"return {np.mean(c.returns):.1f}" if c.returns else "no episode yet"
+            print(f"step {c.step}, {speed:.0f} steps/s, {score}, {left / 60:.0f} min left", flush=True)
         self.losses, self.spent = dict.fromkeys(self.losses, 0.0), dict.fromkeys(self.spent, 0.0)
         self.logged = replace(c)
 
     def checkpoint(self, agent: Agent, rng: np.random.Generator) -> None:
-        self.check_finite(*agent.online.parameters())
+        self.check_finite(*agent.optimizer.param_groups[0]["params"])
         self.board.flush()
         state = {"settings": asdict(self.args), "counters": asdict(self.counters), "agent": agent.state_dict()}
         state |= {"generators": {"numpy": rng.bit_generator.state, "torch": torch.get_rng_state()}}
         save(self.dir / "checkpoint.pt", state)
         (self.dir / "replay.pt").unlink(missing_ok=True)  # it belonged to the previous checkpoint
+
+    def suspend(self, buffer: dict[str, Any]) -> NoReturn:
+        """After a stop signal and a checkpoint: save the buffer too, and exit."""
+        save(self.dir / "replay.pt", buffer)
+        program = [sys.executable, sys.argv[0]] if sys.argv[0].endswith(".py") else sys.argv[:1]
+        print(f"Saved at step {self.counters.step}. Continue with: {shlex.join([*program, '--resume', str(self.dir)])}")
+        sys.exit(128 + self.signals[0])
+
+    def finish(self, scores: dict[str, Any]) -> dict[str, Any]:
+        if not (c := self.counters).updates:
+            print("The run ended before its first update, so the agent has learnt nothing.")
+        result = {"steps": c.step, "updates": c.updates, "seconds": c.seconds} | scores
+        (self.dir / "result.json").write_text(json.dumps(result, indent=2) + "\n")
+        return result
 
 
 def restore(folder: str, agent: Agent, rng: np.random.Generator) -> Counters:
@@ -819,7 +903,7 @@ def evaluate(
                     path, imageio = f"{video}-episode{len(returns)}.mp4", importlib.import_module("imageio.v2")
                     writer = open_video.enter_context(imageio.get_writer(path, fps=30, macro_block_size=2))
                 writer.append_data(envs.envs.render()[0])
-            envs.send(epsilon_greedy(agent, envs.obs, args.eval_epsilon, rng))
+            envs.send(agent.play(envs.obs, rng))
             for i, score, _ in envs.recv()[1]:
                 open_video.close()
                 if quota[i] > 0:
@@ -857,8 +941,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     for name, value in asdict(saved).items():
         if name not in free.split() and getattr(args, name) != value:
             raise UsageError(f"--{name.replace('_', '-')} cannot change: the run in {folder} has {value}")
-    fraction = saved.exploration_fraction * (saved.total_timesteps / args.total_timesteps)
-    return replace(args, exploration_fraction=min(1.0, fraction))  # extending a run must not raise epsilon again
+    return args
 
 
 # ---- Training ----
@@ -868,9 +951,11 @@ def train(args: Args) -> dict[str, Any]:
     """Train, resume or evaluate, as `args` says, and return the result."""
     protocol = env_protocol(args)
     device, precision = set_up_machine(args, protocol["atari"])
+    if args.split_cores:
+        torch.set_num_threads(math.ceil(usable_cores(args) / 2))
     agent = Agent(replace(args, precision=precision), protocol["obs_shape"], protocol["num_actions"], device)
     rng, folder = np.random.default_rng(args.seed), args.resume or args.evaluate
-    c = restore(folder, agent, rng) if folder else Counters(learned=args.learning_starts)
+    c = restore(folder, agent, rng) if folder else Counters(args.total_timesteps, learned=args.learning_starts)
     if args.evaluate:
         return {"steps": c.step} | evaluate(args, protocol, agent, Path(args.evaluate, f"videos/step{c.step}"))
     require(args, "total_timesteps", f"at least the {c.step} steps done", lambda x: x + args.num_envs > c.step)
@@ -889,16 +974,13 @@ def train(args: Args) -> dict[str, Any]:
 
     envs = Environments(args, protocol, env_seeds(args.seed, c.step, args.num_envs))
     with closing(envs), ExitStack() as exits:
-        run = Run(args, claim_folder(args, protocol, exits), c, ["td_loss", "q_values"], exits)
-        print(f"{ALGORITHM} on {args.env_id}, preset {args.preset}: {device}, {precision}, {usable_cores(args)} cores")
-        print(f"protocol: {json.dumps(protocol)}\nreplay: {gib:.2f} GiB on {buffer.device}\nrun folder: {run.dir}")
-        if device.type == "cpu" and protocol["atari"] and args.preset == "reference":
-            print("The reference settings take many hours on a CPU; --preset fast learns in minutes.")
+        run = Run(args, claim_folder(args, protocol, exits), c, "epsilon learning_rate", "td_loss q_values", exits)
+        run.banner(protocol, device, precision, f"replay: {gib:.2g} GiB on {buffer.device}")
         if not args.resume:
             run.checkpoint(agent, rng)
 
         while not run.finished() and not run.signals:
-            epsilon, learning_rate = epsilon_at(args, c.step), learning_rate_at(args, c.step)
+            epsilon, learning_rate = epsilon_at(args, c.step, c.planned), learning_rate_at(args, c.step)
             envs.send(epsilon_greedy(agent, envs.obs, epsilon, rng))
             c.step += args.num_envs
             run.lap("act")
@@ -933,16 +1015,11 @@ def train(args: Args) -> dict[str, Any]:
                 run.checkpoint(agent, rng)
 
         run.bar.close()
-        result = {"steps": c.step, "updates": c.updates, "seconds": c.seconds}
-        result |= evaluate(args, protocol, agent, run.dir / f"videos/step{c.step}", run.signals)
+        scores = evaluate(args, protocol, agent, run.dir / f"videos/step{c.step}", run.signals)
         if run.signals:
             run.checkpoint(agent, rng)
-            save(run.dir / "replay.pt", buffer.state_dict())
-            program = [sys.executable, sys.argv[0]] if sys.argv[0].endswith(".py") else sys.argv[:1]
-            print(f"Saved at step {c.step}. Continue with: {shlex.join([*program, '--resume', str(run.dir)])}")
-            sys.exit(128 + run.signals[0])
-        (run.dir / "result.json").write_text(json.dumps(result, indent=2) + "\n")
-    return result
+            run.suspend(buffer.state_dict())
+        return run.finish(scores)
 
 
 def main() -> None:

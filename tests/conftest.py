@@ -5,16 +5,28 @@ from collections import defaultdict
 
 import pytest
 import torch
-from helpers import SCRIPTS
+from helpers import SCRIPTS, has_replay
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=SCRIPTS, scope="session")
+def pytest_generate_tests(metafunc):
+    """A test that needs `script` runs on every script, unless a mark narrows them."""
+    if "script" in metafunc.fixturenames:
+        names = SCRIPTS
+        for mark in metafunc.definition.iter_markers():
+            if mark.name == "scripts":
+                names = [name for name in names if name in mark.args]
+            if mark.name == "replay":
+                names = [name for name in names if has_replay(importlib.import_module(name))]
+        names = names[:1] if metafunc.definition.get_closest_marker("once") else names
+        metafunc.parametrize("script", names, indirect=True)
+
+
+@pytest.fixture
 def script(request):
-    """Each script in algos/, as a module."""
     return importlib.import_module(request.param)
 
 

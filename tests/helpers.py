@@ -14,14 +14,34 @@ ROOT = Path(__file__).parent.parent
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*.py"))
 CPU = torch.device("cpu")
 
-SMALL = "--device cpu --threads 1 --precision fp32 --eval-episodes 0 --batch-size 4 --buffer-size 2000"
-TINY = f"{SMALL} --preset classic --hidden-sizes 8 --learning-starts 0 --train-frequency 4 --gradient-steps 1"
-TINY_ATARI = f"{SMALL} --num-envs 1 --num-quantiles 3 --convs 4 8 4 --hidden-sizes 8 --learning-starts 8"
+
+def has_replay(script):
+    return hasattr(script, "ReplayBuffer")
 
 
-def counter(**kwargs):
+def main_loss(script):
+    return "td_loss" if has_replay(script) else "value_loss"
+
+
+def small(script):
+    """Flags for a quick run on the full-sized network. One environment gives an update of 4 rows every 4 steps."""
+    flags = "--device cpu --threads 1 --precision fp32 --eval-episodes 0 --num-envs 1"
+    if has_replay(script):
+        return f"{flags} --batch-size 4 --buffer-size 2000 --learning-starts 0 --train-frequency 4 --gradient-steps 1"
+    return f"{flags} --num-steps 4 --update-epochs 1 --num-minibatches 1"
+
+
+def tiny(script):
+    return f"{small(script)} --preset classic --hidden-sizes 8"
+
+
+def tiny_atari(script):
+    return f"{small(script)} --convs 4 8 4 --hidden-sizes 8" + " --num-quantiles 3" * hasattr(script.Args, "kappa")
+
+
+def counter(script, **kwargs):
     """Flags for a tiny run on the counter environment."""
-    return f"{TINY} --env-id toy_envs:Counter-v0 --env-kwargs '{json.dumps(kwargs)}'"
+    return f"{tiny(script)} --env-id toy_envs:Counter-v0 --env-kwargs '{json.dumps(kwargs)}'"
 
 
 def table(folder, name):
@@ -38,9 +58,9 @@ def checkpoint(folder):
 
 
 def weight_hash(folder):
-    """Of both networks and the optimiser's moments."""
+    """Of the networks and the optimiser's moments."""
     agent = checkpoint(folder)["agent"]
-    groups = [agent["online"], agent["target"], *agent["optimizer"]["state"].values()]
+    groups = [agent["online"], agent.get("target", {}), *agent["optimizer"]["state"].values()]
     return hashlib.sha256(b"".join(x.numpy().tobytes() for group in groups for x in group.values())).hexdigest()
 
 

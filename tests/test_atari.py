@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, SMALL, TINY_ATARI, checkpoint, column, held
+from helpers import CPU, checkpoint, column, has_replay, held, small, tiny_atari
 from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv, MaxAndSkipEnv, WarpFrame
 from toy_envs import ScriptedEmulator
 
@@ -31,6 +31,7 @@ def step(envs, action):
 @pytest.mark.parametrize(
     ("game", "differing"), [("Breakout", 0), ("SpaceInvaders", 0), ("Pong", 0.005), ("MsPacman", 0.01)]
 )
+@pytest.mark.once
 def test_a_whole_game_equals_the_stable_baselines3_wrappers(script, game, differing, backend):
     """Native frames turn grey before the max over two frames, theirs after: a few pixels differ in colourful games."""
     peer = WarpFrame(EpisodicLifeEnv(MaxAndSkipEnv(gym.make(f"{game}NoFrameskip-v4"))))
@@ -48,10 +49,13 @@ def test_a_whole_game_equals_the_stable_baselines3_wrappers(script, game, differ
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.once
+@pytest.mark.replay
 def test_the_replay_returns_the_emulators_stacks(script, train, spy, backend):
     adds = spy(script.ReplayBuffer, "add")
     flags = """--env-id BreakoutNoFrameskip-v4 --env-kwargs '{"max_num_frames_per_episode": 402}' --num-envs 2"""
-    train(f"{TINY_ATARI} {flags} --env-backend {backend} --total-timesteps 500 --learning-starts 500 --buffer-size 400")
+    flags += " --total-timesteps 500 --learning-starts 500 --buffer-size 400"
+    train(f"{tiny_atari(script)} {flags} --env-backend {backend}")
     batch, steps = held(adds[0][0]), [t for _, t in adds]
     assert any(t.truncated.any() for t in steps) and any((t.terminated & ~t.reset).any() for t in steps)
     for name in ("obs", "next_obs", "action"):
@@ -60,6 +64,7 @@ def test_the_replay_returns_the_emulators_stacks(script, train, spy, backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("env_id", ["PongNoFrameskip-v4", "PongNoFrameskip-v0", "ALE/Pong-v5"])
+@pytest.mark.once
 def test_a_step_is_four_frames(script, env_id, backend):
     with one_game(script, env_id, backend) as envs:
         frames = [envs.envs.step(np.array([0]))[-1]["episode_frame_number"][0] for _ in range(3)]
@@ -67,6 +72,7 @@ def test_a_step_is_four_frames(script, env_id, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.once
 def test_breakout_plays_five_lives_under_a_no_op_policy(script, backend):
     lives, actions, episodes = [], [], []
     with one_game(script, "BreakoutNoFrameskip-v4", backend) as envs:
@@ -79,6 +85,7 @@ def test_breakout_plays_five_lives_under_a_no_op_policy(script, backend):
     assert len(episodes) == 1 and actions.count(1) == 5
 
 
+@pytest.mark.once
 def test_fire_is_not_forced_where_there_is_none(script):
     with one_game(script, "FreewayNoFrameskip-v4", "native") as envs:
         assert step(envs, 2)[0].action == [2]
@@ -94,6 +101,7 @@ def test_fire_is_not_forced_where_there_is_none(script):
         ("PongNoFrameskip-v4", 0.5, 0.5),
     ],
 )
+@pytest.mark.once
 def test_stickiness_reaches_the_emulator(script, backend, env_id, flag, sticky):
     args = script.Args(env_id=env_id, env_backend=backend, sticky_actions=flag, threads=1)
     protocol, parted = script.env_protocol(args) | {"noop_max": 0}, False
@@ -109,7 +117,7 @@ def test_stickiness_reaches_the_emulator(script, backend, env_id, flag, sticky):
 def test_the_protocol_is_saved_and_evaluation_keeps_it(script, train, spy):
     made = spy(script.Environments, "__init__")
     flags = """--env-id ALE/Breakout-v5 --env-kwargs '{"full_action_space": true}'"""
-    train(f"{TINY_ATARI} {flags} --total-timesteps 16 --eval-episodes 1 --run-dir run")
+    train(f"{tiny_atari(script)} {flags} --total-timesteps 16 --eval-episodes 1 --run-dir run")
     train("--evaluate run")
     train("--evaluate run --sticky-actions 0")
     saved = json.loads(Path("run/config.json").read_text())["protocol"]
@@ -119,20 +127,23 @@ def test_the_protocol_is_saved_and_evaluation_keeps_it(script, train, spy):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_the_frame_cap_ends_an_evaluation_that_would_go_on(train, backend):
+@pytest.mark.once
+def test_the_frame_cap_ends_an_evaluation_that_would_go_on(script, train, backend):
     flags = """--env-kwargs '{"max_num_frames_per_episode": 120}' --total-timesteps 8 --eval-episodes 2"""
-    assert train(f"{TINY_ATARI} {flags} --env-backend {backend}")["eval_returns"] == [0, 0]
+    assert train(f"{tiny_atari(script)} {flags} --env-backend {backend}")["eval_returns"] == [0, 0]
 
 
+@pytest.mark.once
 def test_an_action_out_of_range_raises_instead_of_hanging(script):
     with one_game(script, "PongNoFrameskip-v4", "native") as envs, pytest.raises(ValueError, match="out of range"):
         envs.send(np.array([6]))
 
 
+@pytest.mark.replay
 def test_the_log_gets_the_true_score_and_the_learner_its_signs(script, train, spy, monkeypatch):
     monkeypatch.setattr(ale_py, "AtariVectorEnv", ScriptedEmulator)
     adds, sends = spy(script.ReplayBuffer, "add"), spy(ScriptedEmulator, "send")
-    result = train(f"{TINY_ATARI} --total-timesteps 6 --eval-episodes 1 --run-dir run")
+    result = train(f"{tiny_atari(script)} --total-timesteps 6 --eval-episodes 1 --run-dir run")
     batch = held(adds[0][0])
     assert column("run", "episodes", "return") == result["eval_returns"] == [21]
     assert batch.reward.tolist() == [1, 0, 1, 0, 1, 0]
@@ -144,30 +155,61 @@ def test_the_log_gets_the_true_score_and_the_learner_its_signs(script, train, sp
 def test_white_reaches_the_first_convolution_as_one(script, train, spy, monkeypatch):
     monkeypatch.setattr(ale_py, "AtariVectorEnv", ScriptedEmulator)
     convolutions, agents = spy(torch.nn.Conv2d, "forward"), spy(script.Agent, "update")
-    train(f"{SMALL} --total-timesteps 24 --num-envs 2 --learning-starts 8 --eval-episodes 1")
-    target = set(agents[0][0].target.modules())
+    flags = "--learning-starts 8 --end-e 0" if has_replay(script) else "--num-steps 2"
+    train(f"{small(script)} --total-timesteps 24 --num-envs 2 --eval-episodes 1 {flags}")
+    target = set(agents[0][0].target.modules()) if has_replay(script) else set()
     seen = {
         (len(x), conv in target, x[:, -1].min().item(), x.max().item()) for conv, x in convolutions if x.shape[1] == 4
     }
     evaluating, acting, learning, targets = (1, False), (2, False), (4, False), (4, True)
-    assert seen == {(*use, 1.0, 1.0) for use in (evaluating, acting, learning, targets)}
+    assert seen == {(*use, 1.0, 1.0) for use in (evaluating, acting, learning, *[targets] * has_replay(script))}
 
 
 def test_the_mean_frame_is_saved_with_the_agent(script, train, spy):
     updates = spy(script.Agent, "update")
-    train(f"{TINY_ATARI} --center-frames --learning-starts 100 --total-timesteps 120 --run-dir run")
+    warm_up = "--learning-starts 100" if has_replay(script) else "--num-steps 60"
+    train(f"{tiny_atari(script)} --center-frames {warm_up} --total-timesteps 120 --run-dir run")
     trained, batch = updates[-1]
     loaded = script.Agent(trained.args, [4, 84, 84], 6, CPU)
     loaded.load_state_dict(checkpoint("run")["agent"])
-    assert torch.equal(loaded.online(batch.obs), trained.online(batch.obs))
-    for network in (loaded.online, loaded.target):
-        assert network.body[0].mean_frame[45, 20].tolist() == [87] * 4  # Pong's background
+    torch.testing.assert_close(loaded.online(batch.obs), trained.online(batch.obs), rtol=0, atol=0)
+    for network in (loaded.online, getattr(loaded, "target", loaded.online)):
+        (mean_frame,) = network.buffers()
+        assert mean_frame[45, 20].tolist() == [87] * 4  # Pong's background
 
 
+@pytest.mark.once
 def test_centring_keeps_motion_and_damps_the_rest(script):
     encoder = script.PixelEncoder([4, 1, 1], [(4, 1, 1)], centered=True)
     conv = encoder.layers[0]
     conv.weight.data, conv.bias.data = torch.eye(4).view(4, 4, 1, 1), torch.full((4,), 10.0)
     encoder.mean_frame.fill_(100)
     frames = torch.tensor([[100] * 4, [151] * 4, [151, 49, 100, 100]], dtype=torch.uint8).view(3, 4, 1, 1)
-    torch.testing.assert_close(encoder(frames) - 10, torch.tensor([[0] * 4, [0.32] * 4, [1.6, -1.6, 0, 0]]))
+    torch.testing.assert_close(encoder(frames) - 10, torch.tensor([[0] * 4, [0.16] * 4, [1.6, -1.6, 0, 0]]))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("env_id", ["BreakoutNoFrameskip-v4", "ALE/Breakout-v5"])
+def test_ram_observations_are_the_consoles_bytes(script, env_id):
+    with one_game(script, env_id, "native", obs_type="ram") as envs:
+        ale, history = envs.envs.envs[0].unwrapped.ale, []
+        for t in range(1, 41):
+            step(envs, 2 + t % 2)
+            history.append(ale.getRAM())
+            assert ale.getEpisodeFrameNumber() == 4 * t
+    assert envs.obs.dtype == np.uint8 and envs.obs[0].tolist() == np.array(history[-4:]).tolist()
+
+
+def test_ram_is_scaled_once(script, train, spy):
+    raw, linears = spy(script.Body, "forward"), spy(torch.nn.Linear, "forward")
+    assert train(f"{tiny_atari(script)} --obs-type ram --total-timesteps 12 --run-dir run")["updates"] == 3
+    inputs = [x for layer, x in linears if layer.in_features == 4 * 128]
+    assert raw and all(torch.allclose(255 * x, obs.flatten(1).float()) for x, (_, obs) in zip(inputs, raw, strict=True))
+    assert max(x.max() for x in inputs) == 1
+
+
+@pytest.mark.once
+def test_bytes_of_another_task_are_not_taken_for_ram(script):
+    args = script.Args(env_id="toy_envs:Bytes-v0")
+    obs = script.make_env(args, script.env_protocol(args)).reset()[0]
+    assert script.VectorEncoder()(torch.from_numpy(obs)).tolist() == [[200, 200]]

@@ -1,22 +1,23 @@
 """Three checks that stand in for a GPU, each shown to fail on planted mistakes, and torch.compile."""
 
-import functools
+import copy
 from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, checkpoint, column
+from helpers import checkpoint, column, has_replay, main_loss, tiny
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-VARIANTS = {
+SWITCHES = ["double", "dueling", "huber", "prioritized", "layer_norm", "center_frames", "separate_critic"]
+VARIANTS = {  # each script takes the settings that it has
     "reference": ([4, 84, 84], {}),
-    "extras": ([4, 84, 84], {"double": True, "dueling": True, "layer_norm": True, "center_frames": True, "n_step": 3}),
-    "vector": ([1, 5], {"kappa": 0.0}),
-    "muon": ([4, 84, 84], {"muon": True, "hidden_sizes": (8,)}),
+    "extras": ([4, 84, 84], dict.fromkeys(SWITCHES, True) | {"n_step": 3, "max_grad_norm": 1.0}),
+    "vector": ([1, 5], {"kappa": 0.0, "clip_vloss": False, "norm_adv": False}),
+    "muon": ([4, 84, 84], {"muon": True, "hidden_sizes": (8,), "weight_decay": 0.1, "num_quantiles": 8}),
 }
 
 
@@ -24,19 +25,48 @@ class Mistake(AssertionError):
     pass
 
 
+def sampler(script, args, shape, device):
+    """A function that draws the arguments of one update, as the loop does."""
+    dtype, obs, no = (
+        torch.uint8 if len(shape) == 3 else torch.float32,
+        np.ones((2, *shape), np.uint8),
+        np.zeros(2, bool),
+    )
+    step = script.Transition(obs, np.ones(2, int), np.ones(2), obs, no, no, no)
+    if not has_replay(script):
+        rollout = script.Rollout(1, 2, shape, dtype, torch.device(device))
+        rollout.add(step, -np.ones(2), np.ones(2), ~no)
+        batch = rollout.drain(lambda obs: torch.ones(2), 0.9, 0.9)
+
+        def minibatch():
+            return [next(script.epochs(args, batch, lambda rows: {"approx_kl": rows.value[0], "rows": rows}))["rows"]]
+
+        return minibatch
+    buffer = script.ReplayBuffer(20, 2, shape, dtype, device)
+    for _ in range(5):
+        buffer.add(step)
+    if not getattr(args, "prioritized", False):
+        return lambda: [buffer.sample(4, args.n_step, 0.9)]
+    priorities = script.Priorities(buffer, args.n_step, 0.6)
+
+    def prioritized():
+        index, weight = priorities.sample(4, 0.5)
+        priorities.update(index, weight)
+        return buffer.gather(index, args.n_step, 0.9), weight
+
+    return prioritized
+
+
 def build(script, variant, device):
     shape, settings = VARIANTS[variant]
-    args, pixels = script.Args(**settings), len(shape) == 3
-    buffer = script.ReplayBuffer(20, 2, shape, torch.uint8 if pixels else torch.float32, device)
-    for _ in range(5):
-        obs, no = np.ones((2, *shape), np.uint8), np.zeros(2, bool)
-        buffer.add(script.Transition(obs, np.ones(2, int), np.ones(2), obs, no, no, no))
-    stub = mock.patch.object(torch.optim, "Adam") if device == "meta" else nullcontext()  # it cannot run there
-    with stub:
+    settings = settings | {"num_minibatches": 1}
+    args = script.Args(**{name: value for name, value in settings.items() if hasattr(script.Args, name)})
+    stub = mock.patch.multiple(torch.optim, Adam=mock.DEFAULT, AdamW=mock.DEFAULT)  # they cannot run on meta
+    with stub if device == "meta" else nullcontext():
         agent = script.Agent(args, shape, 3, torch.device(device))
     if device == "meta":
         agent.optimizer.param_groups = [{"lr": torch.ones((), device=device)}]
-    return agent, functools.partial(buffer.sample, 4, args.n_step, 0.9)
+    return agent, sampler(script, args, shape, device)
 
 
 class NoHostCalls(TorchFunctionMode):
@@ -93,27 +123,27 @@ class Recorder(TorchDispatchMode):
 
 
 def check_no_sync(agent, sample):
-    agent.update(batch := sample())
+    agent.update(*sample())
     with NoHostCalls(), NoDataDependence():
-        agent.update(batch)
-        agent.act(sample().obs)
+        agent.update(*sample())
+        agent.act(sample()[0].obs)
 
 
 def check_no_cpu_tensor(agent, sample):
     with NoCpuOperands():
-        batch = sample()
-        outputs = [agent.act(batch.obs), *agent.update(batch).values()]
+        outputs = tree_leaves([agent.act(sample()[0].obs), agent.update(*sample())])
     assert all(x.is_meta for x in outputs)
 
 
 def check_replayable(agent, sample):
-    agent.update(batch := sample())
+    agent.update(*(inputs := sample()))
     recorders = [Recorder(), Recorder()]
     for i, recorder in enumerate(recorders):
         agent.optimizer.param_groups[0]["lr"].fill_(1e-4 / (i + 1))  # what the loop does between updates
-        agent.sync_target()
+        if hasattr(agent, "target"):
+            agent.sync_target()
         with recorder:
-            agent.update(batch)
+            agent.update(*inputs)
     if not recorders[0].trace or recorders[0].trace != recorders[1].trace:
         raise Mistake("two updates differ")
 
@@ -157,8 +187,8 @@ def test_a_planted_mistake_fails(script, check, mistake):
     agent, sample = build(script, "vector", DEVICES[check])
     honest = agent.loss
 
-    def planted(batch):
-        loss, *rest = honest(batch)
+    def planted(*inputs):
+        loss, *rest = honest(*inputs)
         return mistake(agent, loss), *rest
 
     agent.loss = planted
@@ -171,16 +201,17 @@ def test_tensordict_accepts_the_update(script):
     from tensordict.nn import CudaGraphModule
 
     agent, sample = build(script, "vector", "cpu")
-    batch = sample()
-    expected = agent.loss(batch)[0].item()
-    assert CudaGraphModule(agent.update, warmup=5)(batch)["td_loss"].item() == expected
+    inputs = sample()
+    expected = copy.deepcopy(agent).update(*inputs)
+    torch.testing.assert_close(CudaGraphModule(agent.update, warmup=5)(*inputs), expected)
 
 
-def test_a_compiled_run_matches_and_loads_without_compiling(train, spy):
+def test_a_compiled_run_matches_and_loads_without_compiling(script, train, spy):
     compiles = spy(torch, "compile")
     for name, flag in (("eager", ""), ("compiled", "--compile")):
-        train(f"{TINY} --total-timesteps 80 --log-frequency 20 --run-dir {name} {flag}")
+        train(f"{tiny(script)} --total-timesteps 80 --log-frequency 20 --run-dir {name} {flag}")
     assert len(compiles) == 1
-    assert column("compiled", "progress", "td_loss") == pytest.approx(column("eager", "progress", "td_loss"), rel=1e-4)
+    compiled, eager = (column(name, "progress", main_loss(script)) for name in ("compiled", "eager"))
+    assert compiled == pytest.approx(eager, rel=1e-4)
     torch.testing.assert_close(checkpoint("compiled")["agent"]["online"], checkpoint("eager")["agent"]["online"])
     assert train("--resume compiled --no-compile --total-timesteps 100")["updates"] == 25

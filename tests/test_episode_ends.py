@@ -1,8 +1,8 @@
 """What the real training loop stores and bootstraps from where an episode ends."""
 
 import pytest
-import torch
-from helpers import TINY, column, counter, held
+from helpers import column, counter, held, tiny
+from toy_envs import Counter
 
 
 @pytest.fixture
@@ -17,8 +17,9 @@ def replay_of(script, train, spy):
 
 @pytest.mark.parametrize("num_envs", [1, 3])
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
-def test_only_real_transitions_are_stored(replay_of, ending, num_envs):
-    batch = held(replay_of(f"{counter(ending=ending)} --num-envs {num_envs} --total-timesteps {9 * num_envs}"))
+@pytest.mark.replay
+def test_only_real_transitions_are_stored(script, replay_of, ending, num_envs):
+    batch = held(replay_of(f"{counter(script, ending=ending)} --num-envs {num_envs} --total-timesteps {9 * num_envs}"))
     expected = [[episode, step] for episode in (1, 2, 3) for step in (0, 1, 2) for _ in range(num_envs)]
     assert batch.obs[:, 0].tolist() == expected
     assert (batch.next_obs - batch.obs)[:, 0].tolist() == [[0, 1]] * len(expected)  # though the array is reused
@@ -34,27 +35,38 @@ def test_only_real_transitions_are_stored(replay_of, ending, num_envs):
         (2, "terminated", 3, 0.5, 16.0, 2),
     ],
 )
+@pytest.mark.replay
 def test_first_target_of_a_run(script, train, spy, monkeypatch, length, ending, n_step, gamma, value, expected):
     def constant(self, obs):
-        return torch.full((len(obs), 2, 3), value) + 0 * self.head.bias.sum()
+        return value + 0 * forward(self, obs)
 
-    monkeypatch.setattr(script.QuantileNetwork, "forward", constant)
-    losses = spy(script, "quantile_huber_loss")
-    flags = counter(length=length, ending=ending, rewards=[1, 2, 4])
+    network, loss = {"dqn_atari": ("QNetwork", "td_loss")}.get(
+        script.__name__, ("QuantileNetwork", "quantile_huber_loss")
+    )
+    forward, losses = getattr(script, network).forward, spy(script, loss)
+    monkeypatch.setattr(getattr(script, network), "forward", constant)
+    flags = counter(script, length=length, ending=ending, rewards=[1, 2, 4])
     train(f"{flags} --n-step {n_step} --gamma {gamma} --train-frequency 1 --total-timesteps 4")
-    assert losses[0][1].flatten().tolist() == pytest.approx([expected] * 12)
+    assert losses[0][1].unique().tolist() == pytest.approx([expected])
 
 
-def test_vector_rewards_are_not_clipped(replay_of):
-    assert held(replay_of(f"{counter(rewards=[5, -3, 0.5])} --total-timesteps 3")).reward.tolist() == [5, -3, 0.5]
+@pytest.mark.replay
+def test_vector_rewards_are_not_clipped(script, replay_of):
+    assert held(replay_of(f"{counter(script, rewards=[5, -3, 0.5])} --total-timesteps 3")).reward.tolist() == [
+        5,
+        -3,
+        0.5,
+    ]
     assert column("run", "episodes", "return") == [2.5]
 
 
-def test_actions_need_not_start_at_zero(replay_of):
-    buffer = replay_of(f"{counter(first_action=-7)} --total-timesteps 30 --end-e 1 --eval-episodes 1")
-    assert set(held(buffer).action.tolist()) == {0, 1}  # and the environment asserts that it got -7 or -6
+def test_actions_need_not_start_at_zero(script, train, spy):
+    updates, steps = spy(script.Agent, "update"), spy(Counter, "step")
+    train(f"{counter(script, first_action=-7)} --total-timesteps 40 --eval-episodes 1")
+    assert {action for _, action in steps} == {-7, -6}
+    assert {action for _, batch in updates for action in batch.action.tolist()} == {0, 1}
 
 
-def test_dict_observations_are_flattened(train):
-    result = train(f"{TINY} --env-id toy_envs:Cue-v0 --total-timesteps 1200 --learning-rate 0.02 --eval-episodes 30")
-    assert result["eval_mean"] == 1
+def test_dict_observations_are_flattened(script, train):
+    flags = "--env-id toy_envs:Cue-v0 --total-timesteps 1200 --learning-rate 0.02 --eval-episodes 30"
+    assert train(f"{tiny(script)} {flags}")["eval_mean"] == 1

@@ -1,12 +1,13 @@
 """A user's mistake gets one line that names it, a failing exit status, and no run folder."""
 
+import importlib
 import shlex
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, checkpoint, counter, start
+from helpers import SCRIPTS, checkpoint, has_replay, start, tiny
 
 
 @pytest.fixture
@@ -40,20 +41,17 @@ def refused(script, monkeypatch):
         ("--env-kwargs '{colour: 1}'", "--env-kwargs"),
         ("--env-kwargs '[1]'", "JSON object"),
         ("--env-id CartPole-v1 --sticky-actions 0.25", "--sticky-actions"),
-        ("--env-id CartPole-v1 --preset fast", "--preset classic"),
-        (f"{counter()} --capture-video", "rgb_array"),
+        ("--env-id CartPole-v1 --obs-type ram", "--obs-type"),
+        ("--env-id toy_envs:Counter-v0 --capture-video", "rgb_array"),
         ("--gamma 1.5", "--gamma must be between 0 and 1, not 1.5"),
         ("--learning-rate nan", "--learning-rate"),
-        ("--batch-size 0", "--batch-size"),
-        ("--kappa -1", "--kappa"),
+        ("--num-envs 0", "--num-envs"),
         ("--seed -1", "--seed"),
         ("--threads 0", "--threads"),
         ("--threads many", "--threads"),
         ("--hidden-sizes 64 0", "--hidden-sizes"),
         ("--frame-size 16", "--frame-size"),
         ("--total-timesteps 1.5", "whole number"),
-        ("--buffer-size 10 --n-step 3", "--buffer-size"),
-        ("--buffer-size 1e9", "GiB; lower --buffer-size"),
         ("--preset quick", "fast"),
         ("--learnin-rate 1", "--learning-rate"),
         ("--device cuda:99", "--device cuda:99 is not available"),
@@ -68,29 +66,55 @@ def test_a_wrong_flag(refused, flags, phrase):
     refused(flags, phrase)
 
 
+REPLAY_MISTAKES = {
+    "--batch-size 0": "--batch-size",
+    "--buffer-size 10 --n-step 3": "--buffer-size",
+    "--buffer-size 1e9": "GiB; lower --buffer-size",
+    "--eval-epsilon 2": "--eval-epsilon",
+}
+OWN_MISTAKES = {
+    "qrdqn_atari": REPLAY_MISTAKES | {"--kappa -1": "--kappa", "--num-quantiles 0": "--num-quantiles"},
+    "dqn_atari": REPLAY_MISTAKES
+    | {"--priority-alpha -1": "--priority-alpha", "--weight-decay -1": "--weight-decay", "--max-grad-norm 0": "above"},
+    "ppo_atari": {
+        "--num-envs 1 --num-steps 4 --num-minibatches 4": "--num-minibatches must be at most half",
+        "--num-minibatches 3 --cuda-graphs": "a divisor of 1024",
+        "--num-steps 1e8": "GiB; lower --num-steps",
+        "--gae-lambda 2": "--gae-lambda",
+        "--clip-coef 0": "--clip-coef",
+        "--target-kl 0": "--target-kl",
+    },
+}
+
+
+def test_a_wrong_flag_of_the_algorithm(script, refused):
+    for flags, phrase in OWN_MISTAKES[script.__name__].items():
+        refused(flags, phrase)
+
+
 @pytest.mark.parametrize(
     ("flag", "module"), [("--track", "wandb"), ("--capture-video", "imageio_ffmpeg"), ("--capture-video", "pygame")]
 )
-def test_a_missing_extra(refused, monkeypatch, flag, module):
+def test_a_missing_extra(script, refused, monkeypatch, flag, module):
     monkeypatch.setitem(sys.modules, module, None)
-    refused(f"{TINY} {flag}", "pip install", module)
+    refused(f"{tiny(script)} {flag}", "pip install", module)
 
 
 def test_a_containers_limits_count(script, refused, monkeypatch):
     monkeypatch.setattr(script, "container_limit", {"memory.max": [4 * 2**30], "cpu.max": [150_000, 100_000]}.get)
-    refused("--device cpu", "6.6 GiB", "4.0 GiB")
+    refused("--device cpu" if has_replay(script) else "--device cpu --num-steps 25000", "6.6 GiB", "4.0 GiB")
     assert script.usable_cores(script.Args()) == 1
 
 
-def test_an_occupied_or_unwritable_folder(refused):
+def test_an_occupied_or_unwritable_folder(script, refused):
     Path("run").mkdir()
     Path("run/thesis.tex").write_text("months of work")
-    refused(f"{TINY} --run-dir run", "not empty")
-    refused(f"{TINY} --run-dir run/thesis.tex/below", "writable")
+    refused(f"{tiny(script)} --run-dir run", "not empty")
+    refused(f"{tiny(script)} --run-dir run/thesis.tex/below", "writable")
 
 
 def flip_a_weight(path):
-    weight = checkpoint(path.parent)["agent"]["online"]["head.bias"].numpy().tobytes()
+    weight = next(iter(checkpoint(path.parent)["agent"]["online"].values())).numpy().tobytes()
     path.write_bytes(path.read_bytes().replace(weight, weight[::-1]))
 
 
@@ -109,22 +133,29 @@ def flip_a_weight(path):
         (lambda path: torch.save(checkpoint("run") | {"agent": {"online": {}}}, path), "does not fit"),
     ],
 )
-def test_a_bad_checkpoint(train, refused, flag, damage, phrase):
-    train(f"{TINY} --total-timesteps 8 --run-dir run")
+def test_a_bad_checkpoint(script, train, refused, flag, damage, phrase):
+    train(f"{tiny(script)} --total-timesteps 8 --run-dir run")
     damage(Path("run/checkpoint.pt"))
     refused(f"{flag} run", phrase)
 
 
-def test_a_resume_keeps_what_defines_the_run(interrupted, refused):
-    interrupted(f"{TINY} --run-dir run", 20)
-    refused("--resume run --gamma 0.5", "--gamma cannot change", "0.99")
+def test_a_resume_keeps_what_defines_the_run(script, interrupted, refused):
+    interrupted(f"{tiny(script)} --run-dir run", 20)
+    refused("--resume run --gamma 0.5", "--gamma cannot change", "has 0.9")
     refused("--resume run --preset fast", "--preset cannot change")
     refused("--resume run --total-timesteps 10", "20 steps done")
     Path("run/replay.pt").write_bytes(b"rubbish")
     refused("--resume run", "replay.pt", "damaged", "delete it")
 
 
+def test_another_scripts_run_is_named_as_such(script, refused):
+    other = importlib.import_module(SCRIPTS[SCRIPTS.index(script.__name__) - 1])
+    other.train(other.parse_args(shlex.split(f"{tiny(other)} --total-timesteps 4 --run-dir run")))
+    refused("--resume run", f"not written by {script.__name__}")
+
+
 @pytest.mark.parametrize("flags", ["--env-id Pong-v4", "--gama 1"])
+@pytest.mark.once
 def test_a_real_process_prints_nothing_else(script, flags):
     process = start(script, flags.split())
     out, err = process.communicate()

@@ -3,30 +3,30 @@
 import json
 
 import pytest
-from helpers import TINY, TINY_ATARI, column, start
+from helpers import column, has_replay, main_loss, start, tiny, tiny_atari
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("extra", ["", "--compile"])
-@pytest.mark.parametrize(
-    "flags", [TINY, TINY_ATARI, f"{TINY_ATARI} --muon --center-frames"], ids=["vector", "atari", "muon"]
-)
-def test_graphs_match_eager(train, flags, extra):
-    flags += " --device cuda --total-timesteps 200 --log-frequency 40 --end-e 1 --anneal-lr"
-    flags += " --learning-rate 1e-3 --target-network-frequency 50"
+@pytest.mark.parametrize(("task", "variant"), [(tiny, ""), (tiny_atari, ""), (tiny_atari, "--muon --center-frames")])
+def test_graphs_match_eager(script, train, task, variant, extra):
+    flags = f"{task(script)} {variant} --device cuda --total-timesteps 200 --log-frequency 40"
+    flags += " --anneal-lr --learning-rate 1e-3" + " --end-e 1 --target-network-frequency 50" * has_replay(script)
+    flags += " --prioritized" * bool(variant and hasattr(script, "Priorities"))
     train(f"{flags} --run-dir eager")
     train(f"{flags} --run-dir graphs --cuda-graphs {extra}")
-    assert column("graphs", "progress", "td_loss") == pytest.approx(column("eager", "progress", "td_loss"), rel=1e-2)
+    graphs, eager = (column(name, "progress", main_loss(script)) for name in ("graphs", "eager"))
+    assert graphs == pytest.approx(eager, rel=1e-2)
 
 
 @pytest.mark.parametrize(("first", "second"), [("cuda", "cuda --cuda-graphs"), ("cuda", "cpu"), ("cpu", "cuda")])
-def test_a_run_resumes_across_devices(train, interrupted, first, second):
-    interrupted(f"{TINY} --device {first} --total-timesteps 200 --run-dir run", 100)
+def test_a_run_resumes_across_devices(script, train, interrupted, first, second):
+    interrupted(f"{tiny(script)} --device {first} --total-timesteps 200 --run-dir run", 100)
     assert train(f"--resume run --device {second}")["updates"] == 50
 
 
 def test_a_cuda_checkpoint_evaluates_without_a_gpu(script, train):
-    train(f"{TINY} --device cuda --cuda-graphs --total-timesteps 100 --run-dir run")
+    train(f"{tiny(script)} --device cuda --cuda-graphs --total-timesteps 100 --run-dir run")
     out, _ = start(script, ["--evaluate", "run"], env={"CUDA_VISIBLE_DEVICES": ""}).communicate()
     assert len(json.loads(out)["eval_returns"]) == 10

@@ -1,90 +1,135 @@
-"""Updates against sb3-contrib's QR-DQN and PyTorch's Muon, from the same weights and batches."""
+"""Updates against Stable-Baselines3, sb3-contrib and PyTorch's Muon, from the same weights and batches."""
 
+import shlex
 from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import CPU
-from qrdqn_atari import (
-    PRESETS,
-    Agent,
-    Args,
-    Environments,
-    env_protocol,
-    env_seeds,
-    epsilon_greedy,
-    make_buffer,
-    muon_step,
-)
+from helpers import CPU, has_replay
+from qrdqn_atari import muon_step
 from sb3_contrib import QRDQN
+from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.type_aliases import ReplayBufferSamples
+from stable_baselines3.common.type_aliases import ReplayBufferSamples, RolloutBufferSamples
+from torch.nn.utils import vector_to_parameters
+
+TASKS = {"breakout": "--env-id BreakoutNoFrameskip-v4", "cartpole": "--preset classic"}
 
 
-def real_batches(args, count):
-    """A new agent, and batches from random play."""
-    protocol, rng = env_protocol(args), np.random.default_rng(0)
-    agent = Agent(args, protocol["obs_shape"], protocol["num_actions"], CPU)
-    envs, (buffer, _) = Environments(args, protocol, env_seeds(0, 0, args.num_envs)), make_buffer(args, protocol, CPU)
-    for _ in range(args.buffer_size // args.num_envs):
-        envs.send(epsilon_greedy(agent, envs.obs, 1.0, rng))
-        buffer.add(envs.recv()[0])
-    envs.close()
-    return agent, [buffer.sample(args.batch_size, 1, args.gamma) for _ in range(count)]
+def real_batches(script, flags, count):
+    """A new agent, and batches of 32 from 800 steps of its random play."""
+    args = script.parse_args(shlex.split(f"{flags} --threads 1 --precision fp32 --num-envs 8"))
+    protocol, rng = script.env_protocol(args), np.random.default_rng(0)
+    agent = script.Agent(args, protocol["obs_shape"], protocol["num_actions"], CPU)
+    envs = script.Environments(args, protocol, script.env_seeds(0, 0, 8))
+    if has_replay(script):
+        buffer, _ = script.make_buffer(replace(args, buffer_size=800), protocol, CPU)
+        for _ in range(100):
+            envs.send(script.epsilon_greedy(agent, envs.obs, 1.0, rng))
+            buffer.add(envs.recv()[0])
+        return agent, [buffer.sample(32, 1, args.gamma) for _ in range(count)]
+    rollout = script.Rollout(100, 8, protocol["obs_shape"], torch.from_numpy(envs.obs).dtype, CPU)
+    for _ in range(100):
+        action, log_prob, value = agent.sample(envs.obs, rng)
+        envs.send(action)
+        rollout.add(envs.recv()[0], log_prob, value, np.ones(8))
+    batch = rollout.drain(lambda obs: agent.act(obs)[1], args.gamma, args.gae_lambda)
+    return agent, [script.Batch(*(x[rows] for x in batch)) for rows in torch.randint(800, (count, 32))]
 
 
-def in_peer_layout(network, num_quantiles):
-    """Our weights as sb3-contrib orders them: features by channel first, and outputs by quantile first."""
-    weights = [x.detach() for x in network.parameters()]
-    if weights[0].ndim == 4:
-        weights[6] = weights[6].unflatten(1, (7, 7, 64)).permute(0, 3, 1, 2).flatten(1)
-    weights[-2:] = [x.unflatten(0, (-1, num_quantiles)).transpose(0, 1).flatten(0, 1) for x in weights[-2:]]
-    return weights
+def peer_env(task):
+    env = gym.make("CartPole-v1")
+    if task == "breakout":
+        env.observation_space, env.action_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(4)
+    return env
 
 
 def flat(tensors):
     return torch.cat([x.detach().flatten() for x in tensors])
 
 
-@pytest.mark.parametrize("atari", [True, False], ids=["breakout", "cartpole"])
-def test_twenty_updates_in_lockstep(atari):
-    args = Args(env_id="BreakoutNoFrameskip-v4") if atari else PRESETS["classic"]
-    agent, batches = real_batches(replace(args, buffer_size=800, threads=1), 20)
+def in_peer_layout(network):
+    """Our weights as the peers order them: features by channel first, and outputs by quantile first."""
+    weights = [x.detach() for x in network.parameters()]
+    if weights[0].ndim == 4:
+        weights[6] = weights[6].unflatten(1, (7, 7, 64)).permute(0, 3, 1, 2).flatten(1)
+    if hasattr(network, "num_quantiles"):
+        weights[-2:] = [x.unflatten(0, (-1, network.num_quantiles)).transpose(0, 1).flatten(0, 1) for x in weights[-2:]]
+    return flat(weights)
+
+
+def assert_same_move(agent, peer_network, start):
+    theirs = flat(peer_network.parameters())
+    assert (in_peer_layout(agent.online) - theirs).norm() < 2e-3 * (theirs - start).norm()
+
+
+@pytest.mark.scripts("dqn_atari", "qrdqn_atari")
+@pytest.mark.parametrize("task", TASKS)
+def test_twenty_value_updates_in_lockstep(script, task):
+    """On Breakout the peers keep their defaults, the reference settings. DQN's clip is set so that it acts."""
+    dqn = script.__name__ == "dqn_atari"
+    agent, batches = real_batches(script, TASKS[task] + " --huber --max-grad-norm 0.1" * dqn, 20)
     assert any((batch.discount == 0).any() for batch in batches) and any(batch.reward.any() for batch in batches)
-    env = gym.make("CartPole-v1")
-    if atari:
-        env.observation_space, env.action_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(4)
-        peer = QRDQN("CnnPolicy", env, buffer_size=1, device="cpu")  # its defaults are the reference settings
-    else:
-        shape = {"net_arch": [256, 256], "n_quantiles": 10}
-        peer = QRDQN("MlpPolicy", env, 2.3e-3, buffer_size=1, policy_kwargs=shape, device="cpu")
+    options = {"policy": "CnnPolicy"}
+    if task == "cartpole":
+        shape = {"net_arch": [256, 256]} | ({} if dqn else {"n_quantiles": 10})
+        options = {"policy": "MlpPolicy", "learning_rate": 2.3e-3, "policy_kwargs": shape}
+    options |= {"env": peer_env(task), "buffer_size": 1, "device": "cpu"}
+    peer = DQN(**options, max_grad_norm=0.1) if dqn else QRDQN(**options)
+    online, target = (peer.q_net, peer.q_net_target) if dqn else (peer.quantile_net, peer.quantile_net_target)
     peer.set_logger(Logger(None, []))
-    start = flat(in_peer_layout(agent.online, args.num_quantiles))
-    for network in (peer.quantile_net, peer.quantile_net_target):
-        torch.nn.utils.vector_to_parameters(start.clone(), network.parameters())
+    start = in_peer_layout(agent.online)
+    for network in (online, target):
+        vector_to_parameters(start.clone(), network.parameters())
 
     for i, b in enumerate(batches):
         columns = b.action[:, None], b.next_obs.squeeze(1), (b.discount == 0).float()[:, None], b.reward[:, None]
         samples = ReplayBufferSamples(b.obs.squeeze(1), *columns)
         peer.replay_buffer.sample = lambda *_, samples=samples, **__: samples
-        peer.train(1, args.batch_size)
+        peer.train(1, 32)
         assert agent.update(b)["td_loss"].item() == pytest.approx(peer.logger.name_to_value["train/loss"], rel=1e-4)
         if i == 9:
             agent.sync_target()
-            peer.quantile_net_target.load_state_dict(peer.quantile_net.state_dict())
-    ours, theirs = flat(in_peer_layout(agent.online, args.num_quantiles)), flat(peer.quantile_net.parameters())
-    assert (ours - theirs).norm() < 2e-3 * (theirs - start).norm()
+            target.load_state_dict(online.state_dict())
+    assert_same_move(agent, online, start)
+
+
+@pytest.mark.scripts("ppo_atari")
+@pytest.mark.parametrize("task", TASKS)
+def test_twenty_ppo_updates_in_lockstep(script, task):
+    """The peer's value loss lacks our factor of a half, so it gets half the coefficient."""
+    flags = "--no-clip-vloss --learning-rate 2.5e-4 --clip-coef 0.01 --ent-coef 0.01"
+    agent, batches = real_batches(script, f"{TASKS[task]} {flags}", 20)
+    policy, shape = ("CnnPolicy", {}) if task == "breakout" else ("MlpPolicy", {"activation_fn": torch.nn.ReLU})
+    options = {"n_epochs": 1, "clip_range": 0.01, "ent_coef": 0.01, "vf_coef": 0.25, "policy_kwargs": shape}
+    peer = PPO(policy, peer_env(task), 2.5e-4, n_steps=64, device="cpu", **options)
+    peer.set_logger(Logger(None, []))
+    start, clipped = in_peer_layout(agent.online), 0
+    vector_to_parameters(start.clone(), peer.policy.parameters())
+
+    for b in batches:
+        samples = RolloutBufferSamples(
+            b.obs.squeeze(1), b.action, b.value, b.log_prob, b.advantage, b.value + b.advantage
+        )
+        peer.rollout_buffer.get = lambda _, samples=samples: [samples]
+        peer.train()
+        ours, log = agent.update(b), peer.logger.name_to_value
+        theirs = {"policy_loss": log["train/policy_gradient_loss"], "value_loss": log["train/value_loss"] / 2}
+        theirs |= {"entropy": -log["train/entropy_loss"], "approx_kl": log["train/approx_kl"]}
+        theirs |= {"clipfrac": log["train/clip_fraction"]}
+        assert {name: x.item() for name, x in ours.items()} == pytest.approx(theirs, rel=1e-3, abs=1e-6)
+        clipped += ours["clipfrac"]
+    assert clipped > 0
+    assert_same_move(agent, peer.policy, start)
 
 
 @pytest.mark.parametrize("preset", ["reference", "fast"])
-def test_bf16_gradients_stay_close_to_fp32(preset):
-    args = replace(PRESETS[preset], buffer_size=1600, batch_size=16, threads=1)
-    exact, (batch,) = real_batches(args, 1)
-    if args.center_frames:
-        exact.center_frames(batch.next_obs)
-    rounded = Agent(replace(args, precision="bf16"), batch.obs.shape[1:], 6, CPU)
+def test_bf16_gradients_stay_close_to_fp32(script, preset):
+    exact, (batch,) = real_batches(script, f"--preset {preset}", 1)
+    exact.center_frames(batch.obs)
+    rounded = script.Agent(replace(exact.args, precision="bf16"), batch.obs.shape[1:], 6, CPU)
     rounded.load_state_dict(exact.state_dict())
     for agent in (exact, rounded):
         agent.update(batch)
@@ -99,7 +144,7 @@ def test_muon_steps_equal_pytorchs(shape):
     layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
     ours, momentum = (torch.zeros(shape).contiguous(memory_format=layout) for _ in range(2))
     theirs = ours.flatten(1).clone()
-    peer = torch.optim.Muon([theirs], 0.01, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    peer = torch.optim.Muon([theirs], 0.01, weight_decay=0, momentum=0.9, ns_steps=3, adjust_lr_fn="match_rms_adamw")
     for _ in range(10):
         ours.grad = torch.randn_like(ours)
         theirs.grad = ours.grad.flatten(1).clone()
@@ -108,8 +153,8 @@ def test_muon_steps_equal_pytorchs(shape):
     assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()
 
 
-def test_each_weight_has_exactly_one_optimiser():
-    agent = Agent(PRESETS["fast"], [4, 64, 64], 6, CPU)
+def test_each_weight_has_exactly_one_optimiser(script):
+    agent = script.Agent(script.Args(muon=True), [4, 64, 64], 6, CPU)
     owned = [*agent.momenta, *agent.optimizer.param_groups[0]["params"]]
     assert sorted(map(id, owned)) == sorted(map(id, agent.online.parameters()))
     assert [w.ndim for w in agent.momenta] == [4, 4, 4, 2]

@@ -1,6 +1,9 @@
 """The scripts outside the checkout: copied, and installed from a wheel and from git."""
 
 import ast
+import difflib
+import importlib
+import itertools
 import json
 import os
 import re
@@ -11,7 +14,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SCRIPTS, TINY_ATARI
+from helpers import ROOT, SCRIPTS, tiny_atari
 from packaging.requirements import Requirement
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -23,14 +26,14 @@ def run(*command, **env):
     return done.stdout
 
 
-def assert_trains(*command, **env):
-    out = run(*command, *TINY_ATARI.split(), "--total-timesteps", "40", **env)
-    assert json.loads(out.splitlines()[-1])["updates"] == 8
+def assert_trains(script, *command, **env):
+    out = run(*command, *tiny_atari(script).split(), "--total-timesteps", "40", **env)
+    assert json.loads(out.splitlines()[-1])["updates"] == 10
 
 
 def test_a_copy_trains_alone(script):
     shutil.copy(script.__file__, "my_idea.py")
-    assert_trains(sys.executable, "-I", "my_idea.py")
+    assert_trains(script, sys.executable, "-I", "my_idea.py")
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -50,7 +53,7 @@ def test_the_installed_commands_train(tmp_path, source):
         target = f"git+{project.as_uri()}"
     run(*pip, "install", *offline, "--target", "site", target)
     for name in SCRIPTS:
-        assert_trains(f"site/bin/{name}", PYTHONPATH="site")
+        assert_trains(importlib.import_module(name), f"site/bin/{name}", PYTHONPATH="site")
 
 
 def test_a_script_imports_nothing_of_ours(script):
@@ -66,3 +69,24 @@ def test_the_three_dependency_lists_agree(script):
     pins = dict(re.findall(r"(?m)^([\w-]+)==(\S+)", (ROOT / "requirements.txt").read_text()))
     for requirement in map(Requirement, PROJECT["dependencies"]):
         assert pins[requirement.name] in requirement.specifier
+
+
+def definitions(name):
+    """The source text of each top-level function, class and assignment of a script, by name."""
+    source = (ROOT / "algos" / f"{name}.py").read_text()
+    lines, found = source.splitlines(keepends=True), {}
+    for node in ast.parse(source).body:
+        first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+        assigned = [x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
+        names = [node.name] if hasattr(node, "name") else assigned
+        found |= dict.fromkeys(names, lines[first - 1 : node.end_lineno])
+    return found
+
+
+@pytest.mark.parametrize(("first", "second"), itertools.combinations(SCRIPTS, 2))
+def test_the_same_name_means_the_same_source(first, second):
+    ours, theirs = definitions(first), definitions(second)
+    shared = sorted(ours.keys() & theirs.keys() - {"Args", "PRESETS", "Agent", "Batch", "train", "main"})
+    diff = "".join(line for x in shared for line in difflib.unified_diff(ours[x], theirs[x], f"{first}.{x}", second))
+    assert {"Run", "Count"} <= set(shared)
+    assert not diff, f"\n{diff}"

@@ -7,39 +7,48 @@ import subprocess
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from helpers import TINY, TINY_ATARI, checkpoint, column, counter, start, table, weight_hash
+from helpers import checkpoint, column, counter, has_replay, main_loss, start, table, tiny, tiny_atari, weight_hash
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+REPLAY_EXTRAS = "--n-step 3 --buffer-size 40 --double --dueling"
+EXTRAS = {
+    "qrdqn_atari": REPLAY_EXTRAS,
+    "dqn_atari": f"{REPLAY_EXTRAS} --prioritized --weight-decay 0.1",
+    "ppo_atari": "--num-steps 7 --update-epochs 2 --num-minibatches 3",  # the interrupt falls inside a rollout
+}
 
-@pytest.mark.parametrize(
-    "extra", ["", "--num-envs 4 --n-step 3 --buffer-size 40 --double --dueling --anneal-lr --muon"]
-)
-def test_an_interrupted_run_equals_an_unbroken_one(train, interrupted, extra):
-    flags = f"{counter(length=5, count_episodes=False)} --total-timesteps 200 --target-network-frequency 30"
-    flags += f" --exploration-fraction 0.9 --log-frequency 20 {extra}"
+
+@pytest.mark.parametrize("extras", [False, True])
+def test_an_interrupted_run_equals_an_unbroken_one(script, train, interrupted, extras):
+    flags = f"{counter(script, length=5, count_episodes=False)} --total-timesteps 200 --log-frequency 20"
+    flags += " --target-network-frequency 30 --exploration-fraction 0.9" * has_replay(script)
+    flags += f" --num-envs 4 --anneal-lr --muon {EXTRAS[script.__name__]}" * extras
     train(f"{flags} --run-dir whole")
     interrupted(f"{flags} --run-dir parts", 100)
     assert not Path("parts/result.json").exists()
     train("--resume parts")
     assert weight_hash("parts") == weight_hash("whole")
-    for key in ("step", "updates", "epsilon", "td_loss"):
-        assert column("parts", "progress", key) == column("whole", "progress", key)
+    for key in ("step", "updates", "learning_rate", main_loss(script), *["epsilon"] * has_replay(script)):
+        np.testing.assert_array_equal(column("parts", "progress", key), column("whole", "progress", key))
     assert not Path("parts/replay.pt").exists()
 
 
+@pytest.mark.replay
 def test_an_atari_run_resumes_with_its_replay(script, train, interrupted, spy):
-    interrupted(f"{TINY_ATARI} --center-frames --total-timesteps 60 --run-dir run", 40)
-    mean_frame, adds = checkpoint("run")["agent"]["online"]["body.0.mean_frame"], spy(script.ReplayBuffer, "add")
-    assert train("--resume run")["updates"] == (60 - 8) // 4
+    interrupted(f"{tiny_atari(script)} --center-frames --total-timesteps 60 --run-dir run", 40)
+    mean_frame, adds = checkpoint("run")["agent"]["online"]["body.encoder.mean_frame"], spy(script.ReplayBuffer, "add")
+    assert train("--resume run")["updates"] == 60 // 4
     assert len(adds[0][0]) == 60
-    assert torch.equal(checkpoint("run")["agent"]["online"]["body.0.mean_frame"], mean_frame)
+    assert torch.equal(checkpoint("run")["agent"]["online"]["body.encoder.mean_frame"], mean_frame)
 
 
-def test_extending_a_run_refills_the_replay_and_keeps_epsilon_low(train, capsys):
+@pytest.mark.replay
+def test_extending_a_run_refills_the_replay_and_keeps_epsilon_low(script, train, capsys):
     flags = "--learning-starts 20 --exploration-fraction 0.8 --end-e 0.1 --log-frequency 20"
-    train(f"{counter()} {flags} --total-timesteps 100 --run-dir run")
+    train(f"{counter(script)} {flags} --total-timesteps 100 --run-dir run")
     result = train("--resume run --total-timesteps 200 --threads 2")
     assert "refills it for 20 steps" in capsys.readouterr().out
     assert column("run", "progress", "updates")[4:] == [20, 20, 25, 30, 35, 40]
@@ -47,13 +56,13 @@ def test_extending_a_run_refills_the_replay_and_keeps_epsilon_low(train, capsys)
     assert (seconds := column("run", "progress", "seconds")) == sorted(seconds) and result["steps"] == 200
 
 
-def test_resuming_a_finished_run_trains_no_further(train):
-    first = train(f"{TINY} --total-timesteps 50 --num-envs 8 --eval-episodes 2 --run-dir run")
+def test_resuming_a_finished_run_trains_no_further(script, train):
+    first = train(f"{tiny(script)} --total-timesteps 50 --num-envs 8 --eval-episodes 2 --run-dir run")
     assert train("--resume run") == first
 
 
-def test_a_moved_run_folder_resumes_where_it_is(train, interrupted):
-    interrupted(f"{TINY} --total-timesteps 50 --run-dir run", 20)
+def test_a_moved_run_folder_resumes_where_it_is(script, train, interrupted):
+    interrupted(f"{tiny(script)} --total-timesteps 50 --run-dir run", 20)
     Path("run").rename("moved here")
     assert train("--resume 'moved here'")["steps"] == 50
     assert not Path("run").exists()
@@ -68,7 +77,9 @@ def wait_for_step(process, step):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
 def test_a_real_process_is_stopped_and_resumed(script, train, capsys, number):
-    flags = f"{counter()} --total-timesteps 1e7 --learning-starts 40 --log-frequency 50 --checkpoint-frequency 1000"
+    flags = f"{counter(script)} --total-timesteps 1e7 --log-frequency 50 --checkpoint-frequency 1000"
+    warm_up = 40 * has_replay(script)
+    flags += " --learning-starts 40" * has_replay(script)
     process = start(script, shlex.split(f"{flags} --run-dir run"))
     try:
         wait_for_step(process, 1200)
@@ -92,7 +103,7 @@ def test_a_real_process_is_stopped_and_resumed(script, train, capsys, number):
         command = shlex.split(out.split("Continue with: ")[1])
         assert command[:2] == process.args[:2]
         assert start(script, [*command[2:], "--total-timesteps", str(total)], stdout=subprocess.DEVNULL).wait() == 0
-    assert table("run", "progress")[-1]["updates"] == (total - 40 - 40 * killed) // 4
+    assert table("run", "progress")[-1]["updates"] == (total - warm_up - warm_up * killed) // 4
     assert column("run", "progress", "step") == list(range(50, total + 1, 50))
     episodes = column("run", "episodes", "step")
     assert episodes == [*range(3, saved + 1, 3), *range(saved + 3, total + 1, 3)]
@@ -100,7 +111,7 @@ def test_a_real_process_is_stopped_and_resumed(script, train, capsys, number):
 
 
 def test_a_full_disk_keeps_the_previous_checkpoint(script, train, monkeypatch):
-    train(f"{TINY} --total-timesteps 20 --run-dir run")
+    train(f"{tiny(script)} --total-timesteps 20 --run-dir run")
     before = weight_hash("run")
 
     def half_a_save(state, file):
@@ -114,8 +125,9 @@ def test_a_full_disk_keeps_the_previous_checkpoint(script, train, monkeypatch):
     assert not list(Path("run").glob("*.partial"))
 
 
+@pytest.mark.once
 def test_a_kill_during_a_save_keeps_the_previous_checkpoint(script, train, tmp_path):
-    train(f"{TINY} --total-timesteps 20 --run-dir run")
+    train(f"{tiny(script)} --total-timesteps 20 --run-dir run")
     (tmp_path / "sitecustomize.py").write_text(
         "import os, torch\ntorch.save = lambda _, file: (file.write(b'half'), file.flush(), os.kill(os.getpid(), 9))"
     )
@@ -126,7 +138,8 @@ def test_a_kill_during_a_save_keeps_the_previous_checkpoint(script, train, tmp_p
 
 @pytest.mark.parametrize("log_frequency", [10, 10_000])
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(script, train, log_frequency):
-    flags = f"{counter(nan_at=55)} --buffer-size 8 --checkpoint-frequency 50 --log-frequency {log_frequency}"
+    flags = f"{counter(script, nan_at=55)} --checkpoint-frequency 50 --log-frequency {log_frequency}"
+    flags += " --buffer-size 8" * has_replay(script)
     with pytest.raises(script.UsageError, match="not finite"):
         train(f"{flags} --total-timesteps 200 --run-dir run")
     saved = checkpoint("run")

@@ -14,14 +14,15 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, TINY, TINY_ATARI, checkpoint, column, counter, start, table
+from helpers import checkpoint, column, counter, has_replay, main_loss, small, start, table, tiny, tiny_atari
 from imageio.core import Format
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
 def test_the_files_of_a_run(script, train, spy):
     records = spy(script.Run, "record_update")
-    result = train(f"{counter()} --num-envs 2 --total-timesteps 40 --log-frequency 16 --eval-episodes 2 --run-dir run")
+    flags = f"{counter(script)} --num-envs 2 --total-timesteps 40 --log-frequency 16 --eval-episodes 2 --run-dir run"
+    result, loss = train(flags if has_replay(script) else f"{flags} --num-steps 2"), main_loss(script)
     assert json.loads(Path("run/result.json").read_text()) == result
     assert result == {"steps": 40, "updates": 10, "seconds": result["seconds"], "eval_returns": [3, 3], "eval_mean": 3}
     config = json.loads(Path("run/config.json").read_text())
@@ -32,12 +33,15 @@ def test_the_files_of_a_run(script, train, spy):
     assert column("run", "episodes", "step") == [5, 6, 11, 12, 17, 18, 23, 24, 29, 30, 35, 36]
     rows = table("run", "progress")
     assert [(row["step"], row["updates"]) for row in rows] == [(16, 4), (32, 8), (40, 10)]
-    assert rows[1]["td_loss"] == pytest.approx(np.mean([losses["td_loss"].item() for _, losses in records[4:8]]))
+    assert rows[1][loss] == pytest.approx(np.mean([losses[loss].item() for _, losses in records[4:8]]))
     assert [row["env_share"] + row["act_share"] + row["learn_share"] for row in rows] == pytest.approx([1] * 3)
 
     board = EventAccumulator("run").Reload()
     assert [event.value for event in board.Scalars("charts/episodic_return")] == [3] * 12
-    for tag in ("charts/SPS", "charts/epsilon", "losses/td_loss", "losses/q_values"):
+    own = ["charts/epsilon", "losses/q_values"]
+    if not has_replay(script):
+        own = [f"losses/{name}" for name in ("policy_loss", "entropy", "approx_kl", "clipfrac", "explained_variance")]
+    for tag in ("charts/SPS", "charts/learning_rate", f"losses/{loss}", *own):
         expected = [row[tag.split("/")[1]] for row in rows]
         assert [event.value for event in board.Scalars(tag)] == pytest.approx(expected)
 
@@ -55,26 +59,29 @@ def test_evaluation_is_not_counted_as_training_time(script, train, monkeypatch):
 
     monkeypatch.setattr(script.time, "monotonic", tick)
     monkeypatch.setattr(script, "evaluate", slow_evaluation)
-    assert 0 < train(f"{counter()} --total-timesteps 20 --eval-frequency 5 --eval-episodes 1")["seconds"] < 1000
+    assert 0 < train(f"{counter(script)} --total-timesteps 20 --eval-frequency 5 --eval-episodes 1")["seconds"] < 1000
 
 
-def test_default_folders_never_collide(train):
+def test_default_folders_never_collide(script, train):
     for _ in range(2):
-        train(f"{counter()} --total-timesteps 4 --exp-name my/idea")
+        train(f"{counter(script)} --total-timesteps 4 --exp-name my/idea")
     assert len(list(Path("runs").glob("toy_envs_Counter-v0__my_idea__1__*/result.json"))) == 2
 
 
-def test_the_banner_and_plain_progress_lines(train, capsys):
-    train(f"{SMALL} --total-timesteps 32 --log-frequency 16 --buffer-size 1e5 --run-dir here")
+def test_the_banner_and_plain_progress_lines(script, train, capsys):
+    size = "--buffer-size 1e5 --learning-starts 32" if has_replay(script) else "--num-steps 20000"
+    train(f"{small(script)} --total-timesteps 32 --log-frequency 16 {size} --run-dir here")
     out = capsys.readouterr().out
     for phrase in ("cpu, fp32", '"sticky_actions": 0.0', "0.66 GiB", "run folder: here", "--preset fast", "step 16, "):
         assert phrase in out
+    assert "ended before its first update" in out and "nan" not in out
 
 
+@pytest.mark.once
 def test_a_terminal_gets_one_bar(script):
     reader, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
-    process = start(script, shlex.split(f"{counter()} --total-timesteps 6000"), stderr=terminal)
+    process = start(script, shlex.split(f"{counter(script)} --total-timesteps 6000"), stderr=terminal)
     os.close(terminal)
     shown = b""
     with suppress(OSError):
@@ -93,23 +100,31 @@ def test_every_flag_has_help(script, capsys, monkeypatch):
     assert "steps to train for" in out
 
 
+@pytest.mark.once
 def test_wandb_receives_the_log_offline(script, tmp_path):
-    flags = shlex.split(f"{counter()} --total-timesteps 30 --track --wandb-project-name a-project")
+    flags = shlex.split(f"{counter(script)} --total-timesteps 30 --track --wandb-project-name a-project")
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
     process = start(script, flags, env=offline)
     err = process.communicate()[1]
     assert process.returncode == 0, err
     (record,) = Path("wandb").glob("offline-run-*/*.wandb")
-    for phrase in (b"a-project", b"toy_envs:Counter-v0", b"charts/episodic_return", b"losses/td_loss"):
+    for phrase in (
+        b"a-project",
+        b"toy_envs:Counter-v0",
+        b"charts/episodic_return",
+        f"losses/{main_loss(script)}".encode(),
+    ):
         assert phrase in record.read_bytes()
 
 
-@pytest.mark.parametrize("flags", [TINY, f"{TINY_ATARI} --env-id BreakoutNoFrameskip-v4"], ids=["vector", "atari"])
-def test_each_evaluation_episode_is_streamed_to_a_video(script, train, spy, monkeypatch, flags):
+@pytest.mark.once
+@pytest.mark.parametrize("atari", [False, True], ids=["vector", "atari"])
+def test_each_evaluation_episode_is_streamed_to_a_video(script, train, spy, monkeypatch, atari):
+    flags = f"{tiny_atari(script)} --env-id BreakoutNoFrameskip-v4" if atari else tiny(script)
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     train(f"{flags} --total-timesteps 16 --run-dir run")
     sends, frames = spy(script.Environments, "send"), spy(Format.Writer, "append_data")
-    monkeypatch.setattr(script, "epsilon_greedy", lambda *_: np.array([int(len(frames) != len(sends) + 1) * 99]))
+    monkeypatch.setattr(script.Agent, "play", lambda *_: np.array([int(len(frames) != len(sends) + 1) * 99]))
     train("--evaluate run --capture-video --eval-episodes 2")  # action 99, an error, unless the frame is written
     videos = [imageio.mimread(path, memtest=False) for path in sorted(Path("run/videos").iterdir())]
     assert len(videos) == 2 and sum(map(len, videos)) == len(sends)

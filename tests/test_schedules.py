@@ -2,42 +2,47 @@
 
 import numpy as np
 import pytest
-from helpers import CPU, column, counter
+from helpers import CPU, column, counter, has_replay
 
-PERIODS = f"{counter()} --total-timesteps 1200 --train-frequency 4 --target-network-frequency 50 --run-dir run"
+PERIODS = "--total-timesteps 1200 --train-frequency 4 --target-network-frequency 50 --run-dir run"
 
 
 @pytest.mark.parametrize("num_envs", [1, 3, 8])
 @pytest.mark.parametrize("resumed", [False, True])
+@pytest.mark.replay
 def test_periods_ignore_the_number_of_environments(script, train, interrupted, spy, num_envs, resumed):
     updates, copies = spy(script.Agent, "update"), spy(script.Agent, "sync_target")
     if resumed:
-        interrupted(f"{PERIODS} --num-envs {num_envs}", 530)
-    result = train("--resume run" if resumed else f"{PERIODS} --num-envs {num_envs}")
+        interrupted(f"{counter(script)} {PERIODS} --num-envs {num_envs}", 530)
+    result = train("--resume run" if resumed else f"{counter(script)} {PERIODS} --num-envs {num_envs}")
     assert (result["steps"], result["updates"], len(updates), len(copies)) == (1200, 300, 300, 24)
 
 
-def test_bursts_start_after_the_warm_up(train):
-    train(f"{PERIODS} --learning-starts 500 --train-frequency 100 --gradient-steps 3 --log-frequency 300")
+@pytest.mark.replay
+def test_bursts_start_after_the_warm_up(script, train):
+    flags = "--learning-starts 500 --train-frequency 100 --gradient-steps 3 --log-frequency 300"
+    train(f"{counter(script)} {PERIODS} {flags}")
     assert column("run", "progress", "updates") == [0, 3, 12, 21]
 
 
+@pytest.mark.replay
 def test_epsilon_falls_linearly_and_evaluation_has_its_own(script, train, spy):
     calls = spy(script, "epsilon_greedy")
     flags = "--start-e 0.9 --end-e 0.1 --exploration-fraction 0.5 --learning-starts 10 --eval-epsilon 0.03"
-    train(f"{counter()} {flags} --total-timesteps 200 --eval-episodes 1")
+    train(f"{counter(script)} {flags} --total-timesteps 200 --eval-episodes 1")
     epsilons = [call[2] for call in calls]
     assert [epsilons[step] for step in (0, 9, 10, 50, 100, 199)] == pytest.approx([1, 1, 0.82, 0.5, 0.1, 0.1])
     assert epsilons[200:] == [0.03] * 3
 
 
+@pytest.mark.replay
 def test_each_environment_explores_on_its_own(script):
-    agent, obs = script.Agent(script.Args(num_quantiles=1), [1, 2], 4, CPU), np.zeros((8000, 1, 2))
+    agent, obs = script.Agent(script.Args(hidden_sizes=(1,)), [1, 2], 4, CPU), np.zeros((8000, 1, 2), np.float32)
     shares = np.bincount(script.epsilon_greedy(agent, obs, 0.4, np.random.default_rng(0))) / 8000
     assert sorted(shares) == pytest.approx([0.1, 0.1, 0.1, 0.7], abs=0.02)
 
 
-@pytest.mark.parametrize(("flag", "expected"), [("--anneal-lr", [0.99, 0.5, 0.01]), ("", [1, 1, 1])])
+@pytest.mark.parametrize(("flag", "expected"), [("--anneal-lr", [0.99, 0.5, 0.01]), ("--no-anneal-lr", [1, 1, 1])])
 def test_the_learning_rate_that_adam_sees(script, train, monkeypatch, flag, expected):
     rates, update = [], script.Agent.update
 
@@ -46,15 +51,19 @@ def test_the_learning_rate_that_adam_sees(script, train, monkeypatch, flag, expe
         return update(self, batch)
 
     monkeypatch.setattr(script.Agent, "update", recorded)
-    train(f"{counter()} --total-timesteps 100 --train-frequency 1 --learning-rate 1e-3 {flag}")
+    every_step = "--train-frequency 1 --total-timesteps 100"
+    if not has_replay(script):
+        every_step = "--num-steps 1 --num-envs 2 --total-timesteps 200"
+    train(f"{counter(script)} {every_step} --learning-rate 1e-3 {flag}")
     assert [1000 * rates[step] for step in (1, 50, 99)] == pytest.approx(expected)
 
 
-def test_the_target_return_needs_ten_episodes(train):
-    assert train(f"{counter()} --target-return 3")["steps"] == 30
-    assert train(f"{counter()} --target-return 3.1 --total-timesteps 60")["steps"] == 60
+def test_the_target_return_needs_ten_episodes(script, train):
+    assert train(f"{counter(script)} --target-return 3")["steps"] == 30
+    assert train(f"{counter(script)} --target-return 3.1 --total-timesteps 60")["steps"] == 60
 
 
+@pytest.mark.scripts("qrdqn_atari")
 def test_the_defaults_are_the_published_settings(script):
     a = script.parse_args([])
     assert (a.total_timesteps, a.buffer_size, a.learning_starts, a.target_network_frequency) == (1e7, 1e6, 5e4, 1e4)
@@ -64,6 +73,6 @@ def test_the_defaults_are_the_published_settings(script):
 
 
 def test_flags_override_a_preset_in_any_order(script):
-    args = script.parse_args(["--total-timesteps", "2.5e3", "--preset=fast", "--buffer-size", "1_000", "--no-dueling"])
-    assert (args.total_timesteps, args.buffer_size, args.dueling) == (2500, 1000, False)
+    args = script.parse_args(["--total-timesteps", "2.5e3", "--preset=fast", "--seed", "1_000", "--no-layer-norm"])
+    assert (args.total_timesteps, args.seed, args.layer_norm) == (2500, 1000, False)
     assert args.convs == script.PRESETS["fast"].convs != script.Args().convs

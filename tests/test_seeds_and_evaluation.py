@@ -4,28 +4,29 @@ import itertools
 from pathlib import Path
 
 import pytest
-from helpers import TINY, TINY_ATARI, column, counter, weight_hash
+from helpers import column, counter, tiny, tiny_atari, weight_hash
 from toy_envs import Counter
 
-TASKS = {"vector": TINY, "atari": f"{TINY_ATARI} --env-id ALE/Breakout-v5 --num-envs 2"}
 
-
-@pytest.mark.parametrize("task", TASKS)
-def test_one_seed_gives_one_agent_with_or_without_evaluations(train, task):
+@pytest.mark.parametrize("atari", [False, True], ids=["vector", "atari"])
+def test_one_seed_gives_one_agent_with_or_without_evaluations(script, train, atari):
+    task = f"{tiny_atari(script)} --env-id ALE/Breakout-v5 --num-envs 2" if atari else tiny(script)
     for name, flags in {
         "plain": "",
         "evaluated": "--eval-frequency 100 --eval-episodes 1",
         "other": "--seed 2",
     }.items():
-        train(f"{TASKS[task]} --total-timesteps 240 --run-dir {name} {flags}")
+        train(f"{task} --total-timesteps 240 --run-dir {name} {flags}")
     assert weight_hash("plain") == weight_hash("evaluated") != weight_hash("other")
     assert column("evaluated", "evaluations", "step") == [100, 200]
 
 
-def test_runs_resumes_and_evaluations_share_no_environment_seed(train):
+def test_runs_resumes_and_evaluations_share_no_environment_seed(script, train):
     Counter.seeds.clear()
     for seed in (1, 2):
-        train(f"{counter()} --seed {seed} --num-envs 8 --total-timesteps 16 --eval-episodes 8 --run-dir run{seed}")
+        train(
+            f"{counter(script)} --seed {seed} --num-envs 8 --total-timesteps 16 --eval-episodes 8 --run-dir run{seed}"
+        )
     train("--resume run1 --total-timesteps 32 --eval-episodes 0")
     assert len(Counter.seeds) == len(set(Counter.seeds)) == 16 + 16 + 8
 
@@ -40,19 +41,19 @@ def test_parallel_evaluation_does_not_favour_short_episodes(script, train, monke
         return env
 
     monkeypatch.setattr(script, "make_env", alternating)
-    result = train(f"{counter()} --num-envs 2 --total-timesteps 2 --eval-episodes {episodes}")
+    result = train(f"{counter(script)} --num-envs 2 --total-timesteps 2 --eval-episodes {episodes}")
     assert sorted(result["eval_returns"]) == expected
     assert result["eval_mean"] == sum(expected) / episodes
 
 
-def test_evaluate_repeats_the_final_evaluation_and_changes_nothing(train):
-    result = train(f"{TINY} --total-timesteps 400 --eval-episodes 6 --run-dir run")
+def test_evaluate_repeats_the_final_evaluation_and_changes_nothing(script, train):
+    result = train(f"{tiny(script)} --total-timesteps 400 --eval-episodes 6 --run-dir run")
     files = {path: path.read_bytes() for path in Path("run").iterdir()}
     assert train("--evaluate run")["eval_returns"] == result["eval_returns"]
     assert train("--evaluate run --seed 5")["eval_returns"] != result["eval_returns"]
     assert files == {path: path.read_bytes() for path in Path("run").iterdir()}
 
 
-def test_evaluate_plays_even_if_the_run_skipped_its_evaluation(train):
-    assert train(f"{counter()} --total-timesteps 4 --run-dir run")["eval_mean"] is None
+def test_evaluate_plays_even_if_the_run_skipped_its_evaluation(script, train):
+    assert train(f"{counter(script)} --total-timesteps 4 --run-dir run")["eval_mean"] is None
     assert train("--evaluate run")["eval_returns"] == [3] * 10

@@ -12,17 +12,19 @@ class Counter(gym.Env):
     metadata: ClassVar = {"render_modes": []}
     seeds: ClassVar = []  # every seed that any instance was given
 
-    def __init__(self, length=3, ending="terminated", rewards=(1,), first_action=0, count_episodes=True, nan_at=None):
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    def __init__(
+        self, length=3, ending="terminated", rewards=(1,), first_action=0, count_episodes=True, nan_at=None, size=2
+    ):
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,), np.float64)
         self.action_space = gym.spaces.Discrete(2, start=first_action)
         self.length, self.ending, self.rewards, self.nan_at = length, ending, rewards, nan_at
-        self.count_episodes, self.obs, self.total = count_episodes, np.zeros(2), 0
+        self.count_episodes, self.obs, self.total = count_episodes, np.zeros(size), 0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         if seed is not None:
             self.seeds.append(seed)
-        self.obs[:] = self.obs[0] + self.count_episodes, 0
+        self.obs[:2] = self.obs[0] + self.count_episodes, 0
         return self.obs, {}
 
     def step(self, action):
@@ -50,6 +52,14 @@ class Cue(gym.Env):
         return {"cue": 0}, float(action == self.cue), True, False, {}
 
 
+class Bytes(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 255, (2,), np.uint8), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.full(2, 200, np.uint8), {}
+
+
 class ScriptedEmulator:
     """Stands in for AtariVectorEnv: white frames, and three lives of two steps that pay 4, 7 and 10."""
 
@@ -75,3 +85,4 @@ class ScriptedEmulator:
 
 gym.register("Counter-v0", Counter, disable_env_checker=True)
 gym.register("Cue-v0", Cue)
+gym.register("Bytes-v0", Bytes)

@@ -1,4 +1,4 @@
-"""The loss and the targets, against hand arithmetic and a slow loop."""
+"""QR-DQN's loss and targets, against hand arithmetic and a slow loop."""
 
 import itertools
 
@@ -28,9 +28,11 @@ def test_worked_example():
 
 @pytest.mark.parametrize("kappa", [0.0, 0.3, 1.0, 2.5])
 @pytest.mark.parametrize("levels", ["midpoints", "shared", "per row"])
-def test_value_and_gradient_equal_the_plain_formula(kappa, levels):
+@pytest.mark.parametrize("count", [7, 100], ids=["pairs", "sorted"])
+def test_value_and_gradient_equal_the_plain_formula(kappa, levels, count):
     quantiles = (2 * torch.randn(3, 5, dtype=torch.float64)).requires_grad_()
-    targets = 2 * torch.randn(3, 7, dtype=torch.float64)
+    targets = 2 * torch.randn(3, count, dtype=torch.float64)
+    targets[0, :3] = quantiles[0, 0].item()  # ties
     cum_prob = {"midpoints": None, "shared": torch.rand(5).double(), "per row": torch.rand(3, 5).double()}[levels]
     tau = tensor([0.1, 0.3, 0.5, 0.7, 0.9], dtype=torch.float64) if cum_prob is None else cum_prob
     losses = (
@@ -41,8 +43,16 @@ def test_value_and_gradient_equal_the_plain_formula(kappa, levels):
     torch.testing.assert_close(*(torch.autograd.grad(loss, quantiles) for loss in losses))
 
 
-def test_small_errors_survive_large_returns():
-    quantiles, targets = 1000 + torch.randn(2, 20) / 10, 1000 + torch.randn(2, 30) / 10
+@pytest.mark.parametrize("count", [7, 100], ids=["pairs", "sorted"])
+def test_a_nan_target_gives_a_nan_loss(count):
+    targets = torch.randn(2, count)
+    targets[1, 3] = torch.nan
+    assert quantile_huber_loss(torch.randn(2, 5), targets).isnan()
+
+
+@pytest.mark.parametrize("count", [7, 100], ids=["pairs", "sorted"])
+def test_small_errors_survive_large_returns(count):
+    quantiles, targets = 1000 + torch.randn(2, 20) / 10, 1000 + torch.randn(2, count) / 10
     tau = (torch.arange(20).expand(2, 20) + 0.5) / 20
     exact = looped_loss(quantiles.double(), targets.double(), tau, 1.0)
     assert quantile_huber_loss(quantiles, targets).item() == pytest.approx(exact.item(), rel=1e-4)

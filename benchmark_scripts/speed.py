@@ -1,0 +1,174 @@
+"""Measure speed and memory beside Stable-Baselines3 and sb3-contrib, and learning times. Use a quiet Linux machine.
+
+python benchmark_scripts/speed.py throughput
+python benchmark_scripts/speed.py memory
+python benchmark_scripts/speed.py priorities
+python benchmark_scripts/speed.py pong --algorithm qrdqn --runs runs/timed
+"""
+
+import csv
+import importlib
+import itertools
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import tyro
+
+HERE = Path(__file__).resolve().parent
+ALGOS, RESULTS, CORES = HERE.parent / "algos", HERE / "results", len(os.sched_getaffinity(0))
+STEPS_PER_UPDATE = {"qrdqn": 4, "dqn": 4, "ppo": 64}
+Algorithm = Literal["qrdqn", "dqn", "ppo"]
+Row = dict[str, Any]
+
+
+def run(program: Path, flags: str, *more: str) -> Row:
+    """The JSON that a process prints last, with its wall-clock time and peak resident memory."""
+    start = time.monotonic()
+    with subprocess.Popen([sys.executable, program, *flags.split(), *more], stdout=subprocess.PIPE) as process:
+        assert process.stdout is not None
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"error: {program.name} {flags} failed")
+    measured = {"wall_seconds": time.monotonic() - start, "peak_gib": usage.ru_maxrss / 2**20}
+    return json.loads(output.splitlines()[-1]) | measured
+
+
+def read_rows(path: Path) -> list[Row]:
+    with path.open() as file:
+        return list(csv.DictReader(file))
+
+
+def write_rows(path: Path, rows: list[Row]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as file:
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows({k: round(x, 2) if isinstance(x, float) else x for k, x in row.items()} for row in rows)
+
+
+def hardware(device: str) -> str:
+    cpu = torch.cpu.get_capabilities()
+    name = f"{cpu['cpu_name']} {torch.backends.cpu.get_cpu_capability()} x{CORES}"
+    return name if device == "cpu" else f"{torch.cuda.get_device_name()} with {name}"
+
+
+def measure(algorithm: Algorithm, peer: bool, flags: str, timed: int, untimed: int = 1024) -> Row:
+    """One run on Pong at the reference settings. Updates begin 256 steps before the end of the untimed part."""
+    flags += f" --total-timesteps {untimed + timed} --threads {CORES}"
+    flags += f" --learning-starts {max(0, untimed - 256)}" * (algorithm != "ppo")
+    if peer:
+        result = run(HERE / "peers.py", f"{flags} --algorithm {algorithm} --timed-steps {timed}")
+    else:
+        flags += " --start-e 0.01" * (algorithm != "ppo") + f" --eval-episodes 0 --log-frequency {untimed} --run-dir"
+        with tempfile.TemporaryDirectory() as folder:
+            result = run(ALGOS / f"{algorithm}_atari.py", flags, folder)
+            first, *_, last = read_rows(Path(folder, "progress.csv"))
+        steps, seconds, updates = (float(last[key]) - float(first[key]) for key in ("step", "seconds", "updates"))
+        result |= {"steps_per_second": steps / seconds, "updates": int(updates)}
+    if result["updates"] != timed // STEPS_PER_UPDATE[algorithm]:
+        sys.exit(f"error: {algorithm} {flags} made {result['updates']} updates in {timed} steps: not comparable")
+    return result
+
+
+def throughput(
+    algorithms: tuple[Algorithm, ...] = ("qrdqn", "dqn", "ppo"),
+    rounds: int = 3,
+    steps: int = 2048,
+    device: str = "cpu",
+    out: Path = RESULTS,
+) -> None:
+    """Steps a second at the reference settings. Each round runs every contender once, for `steps` timed steps."""
+    if steps <= 0 or steps % 1024 or rounds <= 0:
+        sys.exit("error: --steps must be a positive multiple of 1024, and --rounds positive")
+    for algorithm in algorithms:
+        contenders = {"peer": "--num-envs 8"}
+        if algorithm != "ppo":
+            contenders = {"peer": "--num-envs 1", "peer 8 envs": "--num-envs 8"}
+        contenders["ours fp32"] = "--precision fp32"
+        if device != "cpu" or torch.cpu.get_capabilities().get("avx512_bf16"):
+            contenders["ours bf16"] = "--precision bf16"
+        if device != "cpu":
+            contenders["ours fp32 graphs"] = "--precision fp32 --cuda-graphs"
+        rows = []
+        for i, (name, flags) in itertools.product(range(rounds), contenders.items()):
+            flags += f" --device {device}" + " --buffer-size 100000" * (algorithm != "ppo")
+            speed = measure(algorithm, name.startswith("peer"), flags, steps)["steps_per_second"]
+            rows.append({"round": i + 1, "name": name, "steps_per_second": speed, "hardware": hardware(device)})
+        write_rows(out / f"{algorithm}_throughput_{device}.csv", rows)
+        speeds = {name: [row["steps_per_second"] for row in rows if row["name"] == name] for name in contenders}
+        for name, values in speeds.items():
+            ratio = statistics.median(x / peer for x, peer in zip(values, speeds["peer"], strict=True))
+            print(f"{algorithm:6} {name:17} {statistics.median(values):7.1f} steps/s  {ratio:.2f}x", flush=True)
+
+
+def memory(
+    sizes: tuple[int, ...] = (100_000, 1_000_000), peer_sizes: tuple[int, ...] = (100_000,), out: Path = RESULTS
+) -> None:
+    """Peak resident memory of a QR-DQN run that fills its whole replay and then learns. The peer needs 53 GiB at 1M."""
+    rows = []
+    for name, size in [("ours", size) for size in sizes] + [("peer", size) for size in peer_sizes]:
+        flags = f"--device cpu --num-envs 8 --buffer-size {size}"
+        peak = measure("qrdqn", name == "peer", flags, 64, size + 256)["peak_gib"]
+        rows.append({"name": name, "transitions": size, "peak_gib": peak})
+        print(f"{name:5} {size:9} transitions  {peak:.2f} GiB", flush=True)
+    write_rows(out / "qrdqn_memory.csv", rows)
+
+
+def priorities(size: int = 1_000_000, steps: int = 1024, out: Path = RESULTS) -> None:
+    """What a full tree of `size` priorities adds to a step of DQN at the reference settings."""
+    step_ms = 1000 / measure("dqn", False, "--device cpu --buffer-size 100000", steps)["steps_per_second"]
+    sys.path.append(str(ALGOS))
+    dqn = importlib.import_module("dqn_atari")
+    buffer = dqn.ReplayBuffer(size, 4, (1, 1), torch.uint8, "cpu")  # the tree never touches a frame
+    buffer.oldest_frame.extend(range(size // 4))
+    buffer.rows_added, tree = len(buffer), dqn.Priorities(buffer, n_step=1, alpha=0.6)
+    tree.catch_up()
+    tree.update(torch.arange(len(buffer)), torch.randn(len(buffer)))
+    start = time.monotonic()
+    for _ in range(steps):  # each pass stands for four steps: it evicts and admits their rows, and serves one update
+        buffer.rows_added += 4
+        tree.update(tree.sample(32, beta=0.5)[0], torch.randn(32))
+    added_ms = 1000 * (time.monotonic() - start) / (4 * steps)
+    row = {"transitions": size, "step_ms": step_ms, "added_ms": added_ms, "percent": 100 * added_ms / step_ms}
+    write_rows(out / "dqn_priorities.csv", [row | {"hardware": hardware("cpu")}])
+    print(f"priorities add {added_ms:.2f} ms to a step of {step_ms:.1f} ms: {row['percent']:.1f}%")
+
+
+def pong(
+    runs: Path,
+    algorithm: Algorithm = "qrdqn",
+    seeds: tuple[int, ...] = (1, 2, 3, 4, 5),
+    flags: str = "",
+    label: str = "pong",
+    out: Path = RESULTS,
+) -> None:
+    """Time for --preset fast to reach a last-ten mean of 18, one seed after another. The run folders go to `runs`."""
+    rows, games = [], []
+    for seed in seeds:
+        folder = runs / f"{algorithm}_{label}_{seed}"
+        command = f"--preset fast --target-return 18 --device cpu --seed {seed} {flags} --run-dir"
+        result = run(ALGOS / f"{algorithm}_atari.py", command, str(folder))
+        episodes = read_rows(folder / "episodes.csv")
+        games += [{"seed": seed} | episode for episode in episodes]
+        row = {"seed": seed, "last_ten": statistics.mean([float(x["return"]) for x in episodes[-10:]] or [math.nan])}
+        row |= {key: result[key] for key in ("steps", "seconds", "wall_seconds", "eval_mean")}
+        rows.append(row | {"hardware": hardware("cpu")})
+        print(rows[-1], flush=True)
+        write_rows(out / f"{algorithm}_{label}.csv", rows)
+        if games:
+            write_rows(out / f"{algorithm}_{label}_games.csv", games)
+
+
+if __name__ == "__main__":
+    commands: dict[str, Any] = {"throughput": throughput, "memory": memory, "priorities": priorities, "pong": pong}
+    tyro.extras.subcommand_cli_from_dict(commands, description=__doc__, args=sys.argv[1:] or ["throughput"])
