@@ -18,12 +18,15 @@ environments step at once, and FIRE is pressed to start each life.
 Shapes: B batch, E environments, A actions, F features, K stacked frames (1 for a vector task), H and W pixels.
 """
 
+import argparse
 import copy
+import ctypes
 import importlib.util
 import io
 import json
 import math
 import os
+import platform
 import random
 import re
 import shlex
@@ -150,6 +153,7 @@ class Args:
         require(self, "threads", "auto or above 0", lambda x: x == "auto" or x > 0)
         require(self, "target_return", "a finite number", lambda x: x is None or math.isfinite(x))
         require(self, "env_kwargs", "a JSON object", lambda x: isinstance(x, dict))
+        require(self, "run_dir resume evaluate", "a folder", lambda x: x != "")
         if sum(folder is not None for folder in (self.run_dir, self.resume, self.evaluate)) > 1:
             raise UsageError("give only one of --run-dir, --resume and --evaluate")
 
@@ -157,7 +161,7 @@ class Args:
 def require(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> None:
     for name in names.split():
         if not holds(getattr(args, name)):
-            raise UsageError(f"--{name.replace('_', '-')} must be {rule}, not {getattr(args, name)}")
+            raise UsageError(f"--{name.replace('_', '-')} must be {rule}, not {getattr(args, name)!r}")
 
 
 # fmt: off
@@ -185,8 +189,11 @@ PRESETS = {
 def env_protocol(args: Args) -> dict[str, Any]:
     """Check that the task suits this script, and describe how it will be played."""
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    if ":" in args.env_id and os.getcwd() not in sys.path:  # a module:Id may name a file in the working folder
+        sys.path.append(os.getcwd())
     with blame(f"cannot make {args.env_id}"), closing(gym.make(args.env_id, **args.env_kwargs)) as env:
         actions, spec = env.action_space, env.spec
+        assert spec is not None
         if not isinstance(actions, gym.spaces.Discrete):
             raise UsageError(f"{args.env_id} has the actions {actions}; this script needs a task with Discrete actions")
         if args.capture_video and "rgb_array" not in env.metadata.get("render_modes", []):
@@ -194,8 +201,8 @@ def env_protocol(args: Args) -> dict[str, Any]:
         protocol = {"atari": False, "num_actions": int(actions.n), "first_action": int(actions.start)}
         if not isinstance(env.unwrapped, ale_py.AtariEnv):
             require(args, "sticky_actions obs_type", "left unset outside Atari", lambda x: x in (None, 0, "pixels"))
+            protocol["max_eval_steps"] = spec.max_episode_steps or 100_000  # evaluation must end even if the task won't
             return protocol | {"obs_shape": [1, gym.spaces.flatdim(env.observation_space)], "fire": False}
-        assert spec is not None
         kwargs, game = spec.kwargs, str(spec.kwargs.get("game"))
         if kwargs.get("frameskip", 4) not in (1, 4):
             name = game.title().replace("_", "")
@@ -535,7 +542,7 @@ class Body(nn.Module):
             self.hidden.extend([nn.Linear(self.width, size), norm, nn.ReLU()])
             self.width = size
         for name, weight in self.named_parameters():
-            if args.center_frames and name.endswith("bias"):  # random biases would drown the little that moves
+            if pixels and args.center_frames and name.endswith("bias"):  # random biases would drown what moves
                 nn.init.zeros_(weight)
 
     def center(self, obs: Tensor) -> None:
@@ -617,7 +624,7 @@ class Agent:
         self.momenta = {w: torch.zeros_like(w) for w in self.online.body.parameters() if args.muon and w.ndim > 1}
         rest = [w for w in self.online.parameters() if w not in self.momenta]
         self.optimizer = torch.optim.AdamW(
-            rest, lr, eps=args.adam_eps, weight_decay=args.weight_decay, fused=True, capturable=device.type != "mps"
+            rest, lr, eps=args.adam_eps, weight_decay=args.weight_decay, fused=True, capturable=args.cuda_graphs
         )
 
     @torch.no_grad()
@@ -738,7 +745,12 @@ def set_up_machine(args: Args, atari: bool) -> tuple[torch.device, Literal["fp32
             packages = modules.replace("pygame", "pygame-ce")
             raise UsageError(f"--{flag.replace('_', '-')} needs an extra: pip install {packages}")
     torch.set_num_threads(usable_cores(args))
-    np.empty(31 * 2**20, np.uint8)  # once it has freed a block this large, glibc stops unmapping every large tensor
+    if args.compile:  # it is lazy, and would otherwise fail only after the warm-up
+        with blame("--compile does not work here (it needs a C++ compiler)"):
+            torch.compile(torch.sin)(torch.zeros(1, device=device))
+    if platform.libc_ver()[0] == "glibc":  # keep freed memory, or every update faults its large tensors in afresh
+        for option, size in ((-1, 2**28), (-3, 2**25)):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
+            ctypes.CDLL(None).mallopt(option, size)
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
     has_bf16 = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
@@ -801,7 +813,10 @@ def claim_folder(args: Args, protocol: dict[str, Any], exits: ExitStack) -> Path
     git = subprocess.run("git rev-parse --verify HEAD", shell=True, cwd=Path(__file__).parent, capture_output=True)
     config = {"settings": asdict(args), "protocol": protocol, "git_commit": git.stdout.decode().strip() or None}
     config["versions"] = {module.__name__: module.__version__ for module in (torch, gym, ale_py, np)}
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    path, first = folder / "config.json", folder / "config.first.json"
+    if path.exists() and not first.exists():  # a resume keeps the record of how the run began
+        path.rename(first)
+    path.write_text(json.dumps(config, indent=2) + "\n")
     (folder / "result.json").unlink(missing_ok=True)
     return folder
 
@@ -840,6 +855,8 @@ class Run:
         print(f"protocol: {json.dumps(protocol)}\n{buffer}\nrun folder: {self.dir}")
         if device.type == "cpu" and protocol["atari"] and args.preset == "reference":
             print("The reference settings take many hours on a CPU; --preset fast learns in minutes.")
+        if self.finished():
+            print("The run has reached its end; to go on, raise --total-timesteps or --target-return (None drops it).")
 
     def lap(self, phase: str | None) -> None:
         """Charge the time since the last lap to `phase`; None leaves it out of the training time."""
@@ -932,6 +949,8 @@ def evaluate(
     """Play whole episodes with fresh environments and generators, until done or until `stop` holds a signal."""
     if args.eval_episodes == 0:
         return {"eval_returns": [], "eval_mean": None}
+    if not protocol["atari"]:
+        args = replace(args, env_kwargs=args.env_kwargs | {"max_episode_steps": protocol["max_eval_steps"]})
     count = 1 if args.capture_video else min(args.num_envs, args.eval_episodes)
     quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
     seeds = env_seeds(args.seed, 0, count, evaluation=True)
@@ -941,7 +960,8 @@ def evaluate(
             if args.capture_video:
                 if writer is None or writer.closed:
                     video.parent.mkdir(exist_ok=True)
-                    path, imageio = f"{video}-episode{len(returns)}.mp4", importlib.import_module("imageio.v2")
+                    path = f"{video}-seed{args.seed}-sticky{protocol.get('sticky_actions', 0)}-{len(returns)}.mp4"
+                    imageio = importlib.import_module("imageio.v2")
                     writer = open_video.enter_context(imageio.get_writer(path, fps=30, macro_block_size=2))
                 writer.append_data(envs.envs.render()[0])
             envs.send(agent.play(envs.obs, rng))
@@ -966,9 +986,12 @@ def parse_flags(argv: Sequence[str] | None, defaults: Args) -> Args:
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     """Flags override the preset or, with --resume and --evaluate, the saved settings."""
-    chosen = parse_flags(argv, Args())
+    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)  # these three choose the others' defaults
+    for flag in ("--preset", "--resume", "--evaluate"):
+        peek.add_argument(flag, nargs="?")
+    chosen = peek.parse_known_args(argv)[0]
     if not (folder := chosen.resume or chosen.evaluate):
-        return parse_flags(argv, PRESETS[chosen.preset])
+        return parse_flags(argv, PRESETS.get(chosen.preset, Args()))
     with blame(f"the settings in {folder} do not fit this script"):
         saved = Args(**load(Path(folder, "checkpoint.pt"))["settings"] | {"run_dir": None, "resume": None})
     free = "resume evaluate total_timesteps target_return log_frequency checkpoint_frequency track wandb_project_name"
@@ -976,7 +999,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     free += " compile cuda_graphs"
     if chosen.evaluate:
         free += " seed sticky_actions env_backend"
-        saved = replace(saved, device="auto", cuda_graphs=False, track=False, capture_video=False)
+        saved = replace(saved, device="auto", compile=False, cuda_graphs=False, track=False, capture_video=False)
         saved = replace(saved, eval_episodes=saved.eval_episodes or Args.eval_episodes)
     args = parse_flags(argv, saved)
     for name, value in asdict(saved).items():
@@ -1007,9 +1030,6 @@ def train(args: Args) -> dict[str, Any]:
         buffer.load_state_dict(saved := load(path, "delete it to resume without", mmap=True))
         priorities.load_state_dict(saved.pop("priorities"))
         saved.clear()  # lets go of the mapped file
-    elif folder and c.step < args.total_timesteps:
-        c.learned = c.step + args.learning_starts
-        print(f"No saved replay: the saved policy refills it for {args.learning_starts} steps, then learning goes on.")
     if args.compile:
         agent.loss = torch.compile(agent.loss)  # type: ignore[method-assign]
     update = agent.update
@@ -1032,6 +1052,9 @@ def train(args: Args) -> dict[str, Any]:
         run.banner(protocol, device, precision, f"replay: {gib:.2g} GiB on {buffer.device}")
         if not args.resume:
             run.checkpoint(agent, rng)
+        elif not len(buffer) and not run.finished():
+            c.learned = c.step + args.learning_starts
+            print(f"No saved replay: the saved policy refills it for {args.learning_starts} steps before it learns.")
 
         while not run.finished() and not run.signals:
             epsilon, learning_rate = epsilon_at(args, c.step, c.planned), learning_rate_at(args, c.step)

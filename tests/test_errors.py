@@ -59,7 +59,9 @@ def refused(script, monkeypatch):
         ("--device cpu --cuda-graphs", "CUDA"),
         ("--resume nowhere", "nowhere/checkpoint.pt"),
         ("--evaluate nowhere", "nowhere/checkpoint.pt"),
-        ("--resume a --run-dir b", "only one"),
+        ("--resume ''", "--resume must be a folder"),
+        ("--evaluate ''", "--evaluate must be a folder"),
+        ("--resume", "--resume"),
     ],
 )
 def test_a_wrong_flag(refused, flags, phrase):
@@ -98,6 +100,18 @@ def test_a_wrong_flag_of_the_algorithm(script, refused):
 def test_a_missing_extra(script, refused, monkeypatch, flag, module):
     monkeypatch.setitem(sys.modules, module, None)
     refused(f"{tiny(script)} {flag}", "pip install", module)
+
+
+@pytest.mark.once
+def test_compile_without_a_compiler(script, tmp_path):
+    env = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    process = start(script, f"{tiny(script)} --compile --run-dir run".split(), env=env)
+    assert process.communicate()[1].startswith("error: --compile") and not Path("run").exists()
+
+
+@pytest.mark.scripts("ppo_atari")
+def test_flags_are_checked_against_their_own_preset(script):
+    assert script.parse_args(shlex.split("--preset classic --num-envs 1 --num-steps 5")).num_minibatches == 1
 
 
 def test_a_containers_limits_count(script, refused, monkeypatch):
@@ -142,6 +156,7 @@ def test_a_bad_checkpoint(script, train, refused, flag, damage, phrase):
 def test_a_resume_keeps_what_defines_the_run(script, interrupted, refused):
     interrupted(f"{tiny(script)} --run-dir run", 20)
     refused("--resume run --gamma 0.5", "--gamma cannot change", "has 0.9")
+    refused("--resume run --run-dir other", "only one")
     refused("--resume run --preset fast", "--preset cannot change")
     refused("--resume run --total-timesteps 10", "20 steps done")
     Path("run/replay.pt").write_bytes(b"rubbish")

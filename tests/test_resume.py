@@ -61,6 +61,26 @@ def test_resuming_a_finished_run_trains_no_further(script, train):
     assert train("--resume run") == first
 
 
+def test_a_run_that_met_its_target_says_how_to_go_on(script, train, capsys):
+    assert train(f"{counter(script)} --target-return 3 --total-timesteps 50 --run-dir run")["steps"] == 30
+    first = Path("run/config.json").read_text()
+    capsys.readouterr()
+    assert train("--resume run --total-timesteps 80")["steps"] == 30
+    assert "--target-return (None" in (out := capsys.readouterr().out) and "refills" not in out
+    assert train("--resume run --total-timesteps 80 --target-return None")["steps"] == 80
+    assert Path("run/config.first.json").read_text() == first != Path("run/config.json").read_text()
+
+
+@pytest.mark.replay
+def test_an_empty_saved_replay_is_refilled(script, train, monkeypatch):
+    first = train(f"{counter(script)} --learning-starts 20 --total-timesteps 40 --run-dir run")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(script, "evaluate", lambda *_: signal.raise_signal(signal.SIGINT))
+        train("--resume run")
+    assert Path("run/replay.pt").exists()
+    assert train("--resume run --total-timesteps 60")["updates"] == first["updates"]
+
+
 def test_a_moved_run_folder_resumes_where_it_is(script, train, interrupted):
     interrupted(f"{tiny(script)} --total-timesteps 50 --run-dir run", 20)
     Path("run").rename("moved here")

@@ -129,3 +129,10 @@ def test_each_evaluation_episode_is_streamed_to_a_video(script, train, spy, monk
     videos = [imageio.mimread(path, memtest=False) for path in sorted(Path("run/videos").iterdir())]
     assert len(videos) == 2 and sum(map(len, videos)) == len(sends)
     assert np.abs(videos[1][0].astype(int) - videos[1][-1]).max() > 50
+
+
+@pytest.mark.once
+def test_a_users_own_environment_is_found_in_the_working_folder(script):
+    Path("my_task.py").write_text("import gymnasium\ngymnasium.register('Mine-v0', 'toy_envs:Counter')")
+    process = start(script, f"{tiny(script)} --env-id my_task:Mine-v0 --total-timesteps 6 --eval-episodes 1".split())
+    assert json.loads(process.communicate()[0].splitlines()[-1])["eval_returns"] == [3]

@@ -46,6 +46,14 @@ def test_parallel_evaluation_does_not_favour_short_episodes(script, train, monke
     assert result["eval_mean"] == sum(expected) / episodes
 
 
+def test_evaluation_ends_on_a_task_that_never_does(script, train, monkeypatch):
+    assert script.env_protocol(script.Args(env_id="CartPole-v1"))["max_eval_steps"] == 500
+    protocol = script.env_protocol(script.Args(env_id="toy_envs:Counter-v0"))
+    assert protocol["max_eval_steps"] == 100_000
+    monkeypatch.setattr(script, "env_protocol", lambda _: protocol | {"max_eval_steps": 70})
+    assert train(f"{counter(script, length=500)} --total-timesteps 4 --eval-episodes 2")["eval_returns"] == [70, 70]
+
+
 def test_evaluate_repeats_the_final_evaluation_and_changes_nothing(script, train):
     result = train(f"{tiny(script)} --total-timesteps 400 --eval-episodes 6 --run-dir run")
     files = {path: path.read_bytes() for path in Path("run").iterdir()}
