@@ -1025,10 +1025,11 @@ def train(args: Args) -> dict[str, Any]:
     require(args, "total_timesteps", f"at least the {c.step} steps done", lambda x: x + args.num_envs > c.step)
 
     buffer, gib = make_buffer(args, protocol, device)
-    priorities = Priorities(buffer, args.n_step, args.priority_alpha)
+    priorities = Priorities(buffer, args.n_step, args.priority_alpha) if args.prioritized else None
     if folder and (path := Path(folder, "replay.pt")).exists():
         buffer.load_state_dict(saved := load(path, "delete it to resume without", mmap=True))
-        priorities.load_state_dict(saved.pop("priorities"))
+        if priorities:
+            priorities.load_state_dict(saved["priorities"])
         saved.clear()  # lets go of the mapped file
     if args.compile:
         agent.loss = torch.compile(agent.loss)  # type: ignore[method-assign]
@@ -1037,7 +1038,7 @@ def train(args: Args) -> dict[str, Any]:
         update = importlib.import_module("tensordict.nn").CudaGraphModule(update, warmup=5)
 
     def learn() -> dict[str, Tensor]:
-        if not args.prioritized:
+        if not priorities:
             return update(Batch(*(x.to(device) for x in buffer.sample(args.batch_size, args.n_step, args.gamma))))
         beta = args.priority_beta + (1 - args.priority_beta) * min(1.0, c.step / c.planned)
         index, weight = priorities.sample(args.batch_size, beta)
@@ -1094,7 +1095,7 @@ def train(args: Args) -> dict[str, Any]:
         scores = evaluate(args, protocol, agent, run.dir / f"videos/step{c.step}", run.signals)
         if run.signals:
             run.checkpoint(agent, rng)
-            run.suspend(buffer.state_dict() | {"priorities": priorities.state_dict()})
+            run.suspend(buffer.state_dict() | {"priorities": priorities and priorities.state_dict()})
         return run.finish(scores)
 
 

@@ -533,7 +533,7 @@ def huber_below(x: Tensor, y: Tensor, kappa: float) -> Tensor:
     count = torch.searchsorted(y.contiguous(), x)
     first, second = sums.gather(2, count.expand(2, -1, -1))
     whole, beyond = (count * x * x - 2 * x * first + second).chunk(2, 1)
-    return (whole - beyond) / 2
+    return (whole - beyond) / 2 + 0 * sums[0, :, -1:]  # a NaN sorts last, and must still reach the loss
 
 
 def quantile_huber_loss(

@@ -83,7 +83,7 @@ def definitions(name):
     return found
 
 
-@pytest.mark.parametrize(("first", "second"), itertools.combinations(SCRIPTS, 2))
+@pytest.mark.parametrize(("first", "second"), list(itertools.combinations(SCRIPTS, 2)))
 def test_the_same_name_means_the_same_source(first, second):
     ours, theirs = definitions(first), definitions(second)
     shared = sorted(ours.keys() & theirs.keys() - {"Args", "PRESETS", "Agent", "Batch", "train", "main"})

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import held
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 pytestmark = [pytest.mark.replay, pytest.mark.once]
@@ -44,7 +44,7 @@ def naive_n_step(history, t, env, n_step, gamma):
     return history[t].obs[env], history[t].action[env], reward, step.next_obs[env], discount
 
 
-@settings(max_examples=60)
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     plans=st.lists(EPISODES, min_size=1, max_size=3),
     size=st.integers(9, 40),
