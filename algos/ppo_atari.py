@@ -157,9 +157,10 @@ def require(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> 
 PRESETS = {
     "reference": Args(),
     "fast": Args(
-        preset="fast", total_timesteps=2_000_000, learning_rate=1e-3, muon=True, gamma=0.98, gae_lambda=0.9,
-        num_envs=16, num_steps=32, update_epochs=2, num_minibatches=4, clip_coef=0.2, clip_vloss=False, frame_size=64,
-        center_frames=True, convs=((16, 4, 4), (32, 4, 2), (32, 3, 1)), hidden_sizes=(128,), layer_norm=True,
+        preset="fast", total_timesteps=1_000_000, learning_rate=1.5e-3, muon=True, gamma=0.98, gae_lambda=0.9,
+        num_envs=16, num_steps=64, update_epochs=3, num_minibatches=8, norm_adv=False, clip_coef=0.2, clip_vloss=False,
+        ent_coef=0.001, vf_coef=1.0, frame_size=64, center_frames=True, convs=((16, 4, 4), (32, 4, 2), (32, 3, 1)),
+        hidden_sizes=(128,), layer_norm=True,
     ),
     "classic": Args(
         preset="classic", env_id="CartPole-v1", total_timesteps=100_000, learning_rate=1e-3, gamma=0.98, gae_lambda=0.8,
