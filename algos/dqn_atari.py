@@ -169,9 +169,10 @@ PRESETS = {
     "reference": Args(),
     "fast": Args(
         preset="fast", total_timesteps=1_000_000, learning_rate=1e-3, muon=True, gamma=0.97, n_step=6, dueling=True,
-        buffer_size=100_000, batch_size=64, learning_starts=4_000, train_frequency=32, num_envs=16,
-        target_network_frequency=800, end_e=0.002, exploration_fraction=0.02, frame_size=64, center_frames=True,
-        convs=((16, 4, 4), (32, 4, 2), (32, 3, 1)), hidden_sizes=(128,), layer_norm=True, split_cores=True,
+        double=True, prioritized=True, buffer_size=100_000, batch_size=64, learning_starts=4_000, train_frequency=32,
+        num_envs=16, target_network_frequency=800, end_e=0.002, exploration_fraction=0.02, frame_size=64,
+        center_frames=True, convs=((16, 4, 4), (32, 4, 2), (32, 3, 1)), hidden_sizes=(128,), layer_norm=True,
+        split_cores=True,
     ),
     "classic": Args(
         preset="classic", env_id="CartPole-v1", total_timesteps=50_000, learning_rate=2.3e-3, huber=True,

@@ -12,11 +12,13 @@ import itertools
 import json
 import math
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,16 +33,14 @@ Row = dict[str, Any]
 
 
 def run(program: Path, flags: str, *more: str) -> Row:
-    """The JSON that a process prints last, with its wall-clock time and peak resident memory."""
-    start = time.monotonic()
+    """The JSON that a process prints last, with its peak resident memory."""
     with subprocess.Popen([sys.executable, program, *flags.split(), *more], stdout=subprocess.PIPE) as process:
         assert process.stdout is not None
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"error: {program.name} {flags} failed")
-    measured = {"wall_seconds": time.monotonic() - start, "peak_gib": usage.ru_maxrss / 2**20}
-    return json.loads(output.splitlines()[-1]) | measured
+    return json.loads(output.splitlines()[-1]) | {"peak_gib": usage.ru_maxrss / 2**20}
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -148,21 +148,37 @@ def pong(
     runs: Path,
     algorithm: Algorithm = "qrdqn",
     seeds: tuple[int, ...] = (1, 2, 3, 4, 5),
+    minutes: float = 12,
     flags: str = "",
     label: str = "pong",
     out: Path = RESULTS,
 ) -> None:
-    """Time for --preset fast to reach a last-ten mean of 18, one seed after another. The run folders go to `runs`."""
-    rows, games = [], []
+    """Time for --preset fast to reach a last-ten mean of 18, one seed after another, each stopped after `minutes`.
+
+    The run folders go to `runs`. A seed that has one already is reported from it, and not run again.
+    """
+    rows, games, script = [], [], ALGOS / f"{algorithm}_atari.py"
     for seed in seeds:
         folder = runs / f"{algorithm}_{label}_{seed}"
-        command = f"--preset fast --target-return 18 --device cpu --seed {seed} {flags} --run-dir"
-        result = run(ALGOS / f"{algorithm}_atari.py", command, str(folder))
+        if not folder.exists():
+            command = f"--preset fast --target-return 18 --device cpu --seed {seed} {flags} --run-dir".split()
+            with subprocess.Popen([sys.executable, script, *command, folder], stdout=subprocess.DEVNULL) as process:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(60 * minutes)
+                process.terminate()
+            if process.returncode not in (0, 128 + signal.SIGTERM):
+                sys.exit(f"error: seed {seed} failed")
+        if (folder / "result.json").exists():
+            result = json.loads((folder / "result.json").read_text())
+        else:
+            result = run(script, "--evaluate", str(folder))
+            result["seconds"] = torch.load(folder / "checkpoint.pt")["counters"]["seconds"]
         episodes = read_rows(folder / "episodes.csv")
         games += [{"seed": seed} | episode for episode in episodes]
         row = {"seed": seed, "last_ten": statistics.mean([float(x["return"]) for x in episodes[-10:]] or [math.nan])}
-        row |= {key: result[key] for key in ("steps", "seconds", "wall_seconds", "eval_mean")}
-        rows.append(row | {"hardware": hardware("cpu")})
+        rows.append(
+            row | {key: result[key] for key in ("steps", "seconds", "eval_mean")} | {"hardware": hardware("cpu")}
+        )
         print(rows[-1], flush=True)
         write_rows(out / f"{algorithm}_{label}.csv", rows)
         if games:
