@@ -76,6 +76,7 @@ class Args:
     """Train, resume or evaluate QR-DQN. A step is one action in one environment; periods count all environments."""
 
     algorithm: ClassVar[str] = "qrdqn_atari"  # a checkpoint opens only in a script of the same algorithm
+    by_task: ClassVar[dict[tuple[str, str], dict[str, Any]]] = {}  # (preset, env id): the defaults that differ there
 
     total_timesteps: Count = 10_000_000  # steps to train for
     learning_rate: float = 5e-5  # Adam's step size
@@ -771,7 +772,8 @@ def claim_folder(args: Args, protocol: dict[str, Any], exits: ExitStack) -> Path
         exits.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
     git = subprocess.run("git rev-parse --verify HEAD", shell=True, cwd=Path(__file__).parent, capture_output=True)
     config = {"settings": asdict(args), "protocol": protocol, "git_commit": git.stdout.decode().strip() or None}
-    config["versions"] = {module.__name__: module.__version__ for module in (torch, gym, ale_py, np)}
+    libraries = [x for x in ("torch", "gymnasium", "ale_py", "numpy", "mujoco", "Box2D") if x in sys.modules]
+    config["versions"] = {name: sys.modules[name].__version__ for name in libraries}
     path, first = folder / "config.json", folder / "config.first.json"
     if path.exists() and not first.exists():  # a resume keeps the record of how the run began
         path.rename(first)
@@ -812,8 +814,8 @@ class Run:
         args, cores = self.args, usable_cores(self.args)
         print(f"{args.algorithm} on {args.env_id}, preset {args.preset}: {device}, {precision}, cores: {cores}")
         print(f"protocol: {json.dumps(protocol)}\n{buffer}\nrun folder: {self.dir}")
-        if device.type == "cpu" and protocol["atari"] and args.preset == "reference":
-            print("The reference settings take many hours on a CPU; --preset fast learns in minutes.")
+        if device.type == "cpu" and args.preset == "reference":
+            print("The reference settings are slow on a CPU; --preset fast learns much sooner.")
         if self.finished():
             print("The run has reached its end; to go on, raise --total-timesteps or --target-return (None drops it).")
 
@@ -945,12 +947,13 @@ def parse_flags(argv: Sequence[str] | None, defaults: Args) -> Args:
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     """Flags override the preset or, with --resume and --evaluate, the saved settings."""
-    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)  # these three choose the others' defaults
-    for flag in ("--preset", "--resume", "--evaluate"):
+    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)  # these choose the others' defaults
+    for flag in ("--preset", "--env-id", "--resume", "--evaluate"):
         peek.add_argument(flag, nargs="?")
     chosen = peek.parse_known_args(argv)[0]
     if not (folder := chosen.resume or chosen.evaluate):
-        return parse_flags(argv, PRESETS.get(chosen.preset, Args()))
+        preset = PRESETS.get(chosen.preset, Args())
+        return parse_flags(argv, replace(preset, **Args.by_task.get((preset.preset, chosen.env_id), {})))
     with blame(f"the settings in {folder} do not fit this script"):
         saved = Args(**load(Path(folder, "checkpoint.pt"))["settings"] | {"run_dir": None, "resume": None})
     free = "resume evaluate total_timesteps target_return log_frequency checkpoint_frequency track wandb_project_name"

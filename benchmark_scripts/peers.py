@@ -6,16 +6,18 @@ from typing import Any, Literal
 
 import ale_py
 import gymnasium as gym
+import numpy as np
 import torch
 import tyro
 from sb3_contrib import QRDQN
-from stable_baselines3 import DQN, PPO
-from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3 import DDPG, DQN, PPO
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import VecFrameStack
 
 
 def main(
-    algorithm: Literal["qrdqn", "dqn", "ppo"],
+    algorithm: Literal["qrdqn", "dqn", "ppo", "ddpg"],
     total_timesteps: int,
     timed_steps: int,
     threads: int,
@@ -27,10 +29,18 @@ def main(
     """Only the last `timed_steps` are timed. Epsilon is at its final 0.01, as it is for most of a full run."""
     gym.register_envs(ale_py)
     torch.set_num_threads(threads)
-    env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", num_envs, seed=1), 4)
-    options: dict[str, Any] = {"policy": "CnnPolicy", "env": env, "device": device, "seed": 1}
-    model: PPO | DQN | QRDQN
-    if algorithm == "ppo":
+    options: dict[str, Any] = {"device": device, "seed": 1}
+    if algorithm != "ddpg":
+        env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", num_envs, seed=1), 4)
+        options |= {"policy": "CnnPolicy", "env": env}
+    model: PPO | DQN | QRDQN | DDPG
+    if algorithm == "ddpg":
+        options |= {"buffer_size": buffer_size, "learning_starts": learning_starts, "gradient_steps": num_envs}
+        options |= {"action_noise": NormalActionNoise(np.zeros(1), np.full(1, 0.1)), "learning_rate": 3e-4}
+        model = DDPG(
+            "MlpPolicy", make_vec_env("Pendulum-v1", num_envs), **options, policy_kwargs={"net_arch": [256, 256]}
+        )
+    elif algorithm == "ppo":
         options |= {"learning_rate": 2.5e-4, "n_steps": 128, "batch_size": 32 * num_envs, "n_epochs": 4}
         model = PPO(**options, clip_range=0.1, clip_range_vf=0.1, ent_coef=0.01, vf_coef=0.25)
     else:
@@ -40,7 +50,8 @@ def main(
         model = DQN(**options, target_update_interval=1000) if algorithm == "dqn" else QRDQN(**options)
     model.learn(total_timesteps - timed_steps)
     updates, start = [], time.monotonic()
-    model.policy.optimizer.register_step_post_hook(lambda *_: updates.append(1))
+    optimizer = model.actor.optimizer if isinstance(model, DDPG) else model.policy.optimizer
+    optimizer.register_step_post_hook(lambda *_: updates.append(1))
     model.learn(timed_steps, reset_num_timesteps=False)
     print(json.dumps({"steps_per_second": timed_steps / (time.monotonic() - start), "updates": len(updates)}))
 

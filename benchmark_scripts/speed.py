@@ -27,8 +27,9 @@ import tyro
 
 HERE = Path(__file__).resolve().parent
 ALGOS, RESULTS, CORES = HERE.parent / "algos", HERE / "results", len(os.sched_getaffinity(0))
-STEPS_PER_UPDATE = {"qrdqn": 4, "dqn": 4, "ppo": 64}
-Algorithm = Literal["qrdqn", "dqn", "ppo"]
+STEPS_PER_UPDATE = {"qrdqn": 4, "dqn": 4, "ppo": 64, "ddpg": 1}
+Atari = Literal["qrdqn", "dqn", "ppo"]
+Algorithm = Literal["qrdqn", "dqn", "ppo", "ddpg"]
 Row = dict[str, Any]
 
 
@@ -63,15 +64,16 @@ def hardware(device: str) -> str:
 
 
 def measure(algorithm: Algorithm, peer: bool, flags: str, timed: int, untimed: int = 1024) -> Row:
-    """One run on Pong at the reference settings. Updates begin 256 steps before the end of the untimed part."""
+    """One run on Pong (DDPG: Pendulum) at the reference settings. Updates begin 256 steps before the timed part."""
     flags += f" --total-timesteps {untimed + timed} --threads {CORES}"
     flags += f" --learning-starts {max(0, untimed - 256)}" * (algorithm != "ppo")
     if peer:
         result = run(HERE / "peers.py", f"{flags} --algorithm {algorithm} --timed-steps {timed}")
     else:
-        flags += " --start-e 0.01" * (algorithm != "ppo") + f" --eval-episodes 0 --log-frequency {untimed} --run-dir"
+        flags += {"ppo": "", "ddpg": " --policy-frequency 1"}.get(algorithm, " --start-e 0.01")
+        flags += f" --eval-episodes 0 --log-frequency {untimed} --run-dir"
         with tempfile.TemporaryDirectory() as folder:
-            result = run(ALGOS / f"{algorithm}_atari.py", flags, folder)
+            result = run(ALGOS / f"{algorithm}_{'continuous' if algorithm == 'ddpg' else 'atari'}.py", flags, folder)
             first, *_, last = read_rows(Path(folder, "progress.csv"))
         steps, seconds, updates = (float(last[key]) - float(first[key]) for key in ("step", "seconds", "updates"))
         result |= {"steps_per_second": steps / seconds, "updates": int(updates)}
@@ -81,7 +83,7 @@ def measure(algorithm: Algorithm, peer: bool, flags: str, timed: int, untimed: i
 
 
 def throughput(
-    algorithms: tuple[Algorithm, ...] = ("qrdqn", "dqn", "ppo"),
+    algorithms: tuple[Algorithm, ...] = ("qrdqn", "dqn", "ppo", "ddpg"),
     rounds: int = 3,
     steps: int = 2048,
     device: str = "cpu",
@@ -91,8 +93,8 @@ def throughput(
     if steps <= 0 or steps % 1024 or rounds <= 0:
         sys.exit("error: --steps must be a positive multiple of 1024, and --rounds positive")
     for algorithm in algorithms:
-        contenders = {"peer": "--num-envs 8"}
-        if algorithm != "ppo":
+        contenders = {"peer": f"--num-envs {1 if algorithm == 'ddpg' else 8}"}
+        if algorithm in ("qrdqn", "dqn"):
             contenders = {"peer": "--num-envs 1", "peer 8 envs": "--num-envs 8"}
         contenders["ours fp32"] = "--precision fp32"
         if device != "cpu" or torch.cpu.get_capabilities().get("avx512_bf16"):
@@ -146,7 +148,7 @@ def priorities(size: int = 1_000_000, steps: int = 1024, out: Path = RESULTS) ->
 
 def pong(
     runs: Path,
-    algorithm: Algorithm = "qrdqn",
+    algorithm: Atari = "qrdqn",
     seeds: tuple[int, ...] = (1, 2, 3, 4, 5),
     minutes: float = 12,
     flags: str = "",

@@ -5,11 +5,12 @@ from collections import defaultdict
 
 import pytest
 import torch
-from helpers import SCRIPTS, has_replay
+from helpers import SCRIPTS, is_atari, is_dqn, off_policy
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+FAMILIES = {"atari": is_atari, "dqns": is_dqn, "off_policy": off_policy}
 
 
 def pytest_generate_tests(metafunc):
@@ -19,9 +20,10 @@ def pytest_generate_tests(metafunc):
         for mark in metafunc.definition.iter_markers():
             if mark.name == "scripts":
                 names = [name for name in names if name in mark.args]
-            if mark.name == "replay":
-                names = [name for name in names if has_replay(importlib.import_module(name))]
-        names = names[:1] if metafunc.definition.get_closest_marker("once") else names
+            if mark.name in FAMILIES:
+                names = [name for name in names if FAMILIES[mark.name](importlib.import_module(name))]
+        if metafunc.definition.get_closest_marker("once"):
+            names = [max(names, key=lambda name: is_atari(importlib.import_module(name)))]
         metafunc.parametrize("script", names, indirect=True)
 
 

@@ -15,24 +15,44 @@ SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*.py"))
 CPU = torch.device("cpu")
 
 
-def has_replay(script):
+def is_atari(script):
+    return script.__name__.endswith("_atari")
+
+
+def is_dqn(script):
     return hasattr(script, "ReplayBuffer")
 
 
+def is_ddpg(script):
+    return script.__name__ == "ddpg_continuous"
+
+
+def off_policy(script):
+    return hasattr(script.Args, "learning_starts")
+
+
 def main_loss(script):
-    return "td_loss" if has_replay(script) else "value_loss"
+    names = {"ppo_atari": "value_loss", "ddpg_continuous": "qf1_loss", "sacd_rnn_pomdp": "qf_loss"}
+    return names.get(script.__name__, "td_loss")
+
+
+def evaluator(script):
+    return "evaluate" if is_atari(script) else "play_episodes"
 
 
 def small(script):
     """Flags for a quick run on the full-sized network. One environment gives an update of 4 rows every 4 steps."""
     flags = "--device cpu --threads 1 --precision fp32 --eval-episodes 0 --num-envs 1"
-    if has_replay(script):
-        return f"{flags} --batch-size 4 --buffer-size 2000 --learning-starts 0 --train-frequency 4 --gradient-steps 1"
-    return f"{flags} --num-steps 4 --update-epochs 1 --num-minibatches 1"
+    if not off_policy(script):
+        return f"{flags} --num-steps 4 --update-epochs 1 --num-minibatches 1"
+    flags += " --batch-size 4 --buffer-size 2000 --learning-starts 0 --train-frequency 4"
+    return flags + " --gradient-steps 1" * is_dqn(script) + " --window 2 --burn-in 1" * hasattr(script.Args, "window")
 
 
 def tiny(script):
-    return f"{small(script)} --preset classic --hidden-sizes 8"
+    """Flags for a tiny network on a vector task: CartPole, or Pendulum for DDPG."""
+    flags = f"{small(script)} --hidden-sizes 8" + " --preset classic" * is_atari(script)
+    return flags + " --memory-size 8" * hasattr(script.Args, "memory")
 
 
 def tiny_atari(script):
@@ -41,6 +61,7 @@ def tiny_atari(script):
 
 def counter(script, **kwargs):
     """Flags for a tiny run on the counter environment."""
+    kwargs = ({"bounds": [[-1], [1]]} if is_ddpg(script) else {}) | kwargs
     return f"{tiny(script)} --env-id toy_envs:Counter-v0 --env-kwargs '{json.dumps(kwargs)}'"
 
 

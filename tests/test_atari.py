@@ -9,10 +9,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, checkpoint, column, has_replay, held, small, tiny_atari
+from helpers import CPU, checkpoint, column, held, is_dqn, small, tiny_atari
 from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv, MaxAndSkipEnv, WarpFrame
 from toy_envs import ScriptedEmulator
 
+pytestmark = pytest.mark.atari
 BACKENDS = ["native", "sb3"]
 
 
@@ -50,7 +51,7 @@ def test_a_whole_game_equals_the_stable_baselines3_wrappers(script, game, differ
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.once
-@pytest.mark.replay
+@pytest.mark.dqns
 def test_the_replay_returns_the_emulators_stacks(script, train, spy, backend):
     adds = spy(script.ReplayBuffer, "add")
     flags = """--env-id BreakoutNoFrameskip-v4 --env-kwargs '{"max_num_frames_per_episode": 402}' --num-envs 2"""
@@ -139,7 +140,7 @@ def test_an_action_out_of_range_raises_instead_of_hanging(script):
         envs.send(np.array([6]))
 
 
-@pytest.mark.replay
+@pytest.mark.dqns
 def test_the_log_gets_the_true_score_and_the_learner_its_signs(script, train, spy, monkeypatch):
     monkeypatch.setattr(ale_py, "AtariVectorEnv", ScriptedEmulator)
     adds, sends = spy(script.ReplayBuffer, "add"), spy(ScriptedEmulator, "send")
@@ -155,19 +156,19 @@ def test_the_log_gets_the_true_score_and_the_learner_its_signs(script, train, sp
 def test_white_reaches_the_first_convolution_as_one(script, train, spy, monkeypatch):
     monkeypatch.setattr(ale_py, "AtariVectorEnv", ScriptedEmulator)
     convolutions, agents = spy(torch.nn.Conv2d, "forward"), spy(script.Agent, "update")
-    flags = "--learning-starts 8 --end-e 0" if has_replay(script) else "--num-steps 2"
+    flags = "--learning-starts 8 --end-e 0" if is_dqn(script) else "--num-steps 2"
     train(f"{small(script)} --total-timesteps 24 --num-envs 2 --eval-episodes 1 {flags}")
-    target = set(agents[0][0].target.modules()) if has_replay(script) else set()
+    target = set(agents[0][0].target.modules()) if is_dqn(script) else set()
     seen = {
         (len(x), conv in target, x[:, -1].min().item(), x.max().item()) for conv, x in convolutions if x.shape[1] == 4
     }
     evaluating, acting, learning, targets = (1, False), (2, False), (4, False), (4, True)
-    assert seen == {(*use, 1.0, 1.0) for use in (evaluating, acting, learning, *[targets] * has_replay(script))}
+    assert seen == {(*use, 1.0, 1.0) for use in (evaluating, acting, learning, *[targets] * is_dqn(script))}
 
 
 def test_the_mean_frame_is_saved_with_the_agent(script, train, spy):
     updates = spy(script.Agent, "update")
-    warm_up = "--learning-starts 100" if has_replay(script) else "--num-steps 60"
+    warm_up = "--learning-starts 100" if is_dqn(script) else "--num-steps 60"
     train(f"{tiny_atari(script)} --center-frames {warm_up} --total-timesteps 120 --run-dir run")
     trained, batch = updates[-1]
     loaded = script.Agent(trained.args, [4, 84, 84], 6, CPU)

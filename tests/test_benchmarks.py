@@ -5,6 +5,7 @@ from pathlib import Path
 import figures
 import imageio.v3 as imageio
 import numpy as np
+import pomdp
 import pytest
 import speed
 
@@ -12,12 +13,45 @@ import speed
 @pytest.fixture(autouse=True)
 def one_core(monkeypatch):
     monkeypatch.setattr(speed, "CORES", 1)
+    monkeypatch.setattr(pomdp, "CORES", 1)
 
 
 @pytest.mark.parametrize("algorithm", ["qrdqn", "dqn"])
 def test_a_peer_makes_the_reference_number_of_updates(algorithm):
     flags = "--device cpu --num-envs 8 --buffer-size 500"
     assert speed.measure(algorithm, True, flags, timed=16, untimed=8)["updates"] == 4
+
+
+@pytest.mark.parametrize("peer", [False, True])
+def test_ddpg_and_its_peer_update_at_every_step(peer):
+    assert speed.measure("ddpg", peer, "--device cpu --num-envs 1", timed=8, untimed=8)["updates"] == 8
+
+
+def test_a_lucky_evaluation_does_not_count_as_solved():
+    referee, asked, scores = pomdp.Referee(bar=10, seed=1), [], iter([5, 12, 9, 11, 10])
+
+    def mean_return(episodes, seed):
+        asked.append((episodes, seed))
+        return next(scores)
+
+    assert [referee.solved(step, mean_return) for step in (1, 2, 3)] == [False, False, True]
+    assert asked == [(16, 1), (16, 1), (100, 1002), (16, 1), (100, 1003)] and referee.confirmed == 10
+
+
+def test_solved_and_unsolved_runs_are_both_collected(monkeypatch):
+    task = pomdp.Task("--env-id toy_envs:Counter-v0 --total-timesteps 20 --threads 1", 3, 10)
+    monkeypatch.setattr(pomdp, "TASKS", {"easy": task, "hard": task._replace(bar=4)})
+    pomdp.solve(Path("runs"), ("easy", "hard"), seeds=(7,))
+    pomdp.peer(Path("runs"), seeds=(7,), total_timesteps=256)
+    pomdp.collect(Path("runs"), Path())
+    rows = [(row["name"], row["solved"], row["steps"]) for row in speed.read_rows(Path("sacd_solved.csv"))]
+    assert rows == [("cartpole_v_peer", "False", "256"), ("easy", "True", "10"), ("hard", "False", "20")]
+
+
+def test_the_bytes_of_a_step():
+    pomdp.replay(steps=1400, out=Path())
+    (row,) = [row for row in speed.read_rows(Path("sacd_replay_bytes.csv")) if row["env_id"] == "DelayedCatch"]
+    assert (row["observation"], float(row["step"])) == ("49", pytest.approx((49 + 9 + 12) * 70 / 69, abs=0.01))
 
 
 def test_unequal_work_is_refused():

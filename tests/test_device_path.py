@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import checkpoint, column, has_replay, main_loss, tiny
+from helpers import checkpoint, column, is_atari, is_ddpg, is_dqn, main_loss, tiny
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -18,6 +18,14 @@ VARIANTS = {  # each script takes the settings that it has
     "extras": ([4, 84, 84], dict.fromkeys(SWITCHES, True) | {"n_step": 3, "max_grad_norm": 1.0}),
     "vector": ([1, 5], {"kappa": 0.0, "clip_vloss": False, "norm_adv": False}),
     "muon": ([4, 84, 84], {"muon": True, "hidden_sizes": (8,), "weight_decay": 0.1, "num_quantiles": 8}),
+}
+UPLOADS = (torch.ops.aten.lift_fresh.default, torch.ops.aten._to_copy.default)
+SWITCHED = {"layer_norm": True, "normalize_obs": True, "muon": True, "dueling": True, "huber": 1.0, "td_lambda": 0.9}
+OTHER_VARIANTS = {  # the same names, for SAC-discrete and DDPG
+    "reference": {"env_id": "toy_envs:Nested-v0"},
+    "extras": SWITCHED | {"memory": "gru", "shared_memory": True},
+    "vector": {"memory": "none", "alpha": 0.1},
+    "muon": SWITCHED | {"env_id": "DelayedCatch", "env_kwargs": {"runs": 1}},
 }
 
 
@@ -33,7 +41,7 @@ def sampler(script, args, shape, device):
         np.zeros(2, bool),
     )
     step = script.Transition(obs, np.ones(2, int), np.ones(2), obs, no, no, no)
-    if not has_replay(script):
+    if not is_dqn(script):
         rollout = script.Rollout(1, 2, shape, dtype, torch.device(device))
         rollout.add(step, -np.ones(2), np.ones(2), ~no)
         batch = rollout.drain(lambda obs: torch.ones(2), 0.9, 0.9)
@@ -57,16 +65,51 @@ def sampler(script, args, shape, device):
     return prioritized
 
 
+def sequence_sampler(script, args, parts, device):
+    buffer, rng = script.SequenceReplay(args, parts, device), np.random.default_rng(0)
+    envs = script.Tasks(lambda: script.make_pomdp(args), [1])
+    for _ in range(30):
+        buffer.add(envs.step(rng.integers(2, size=1))[0])
+    return lambda: buffer.sample(4, rng, device, length=9)
+
+
+def flat_sampler(script, device):
+    buffer = script.FlatReplay(8, 5, 3, torch.device("cpu"))
+    buffer.rows, buffer.added = torch.rand(buffer.rows.shape, device=device), 8
+    return lambda: [buffer.sample(4, device)]
+
+
+def learn(agent, inputs):
+    """All that the loop may run on one batch."""
+    return [agent.update(*inputs), *([agent.update_actor(*inputs)] if hasattr(agent, "update_actor") else [])]
+
+
+def act(agent, batch):
+    if hasattr(batch, "rows"):
+        rows = {name: x[0] for name, x in batch.rows.items()}
+        return agent.act(rows, agent.act(rows)[1])[0]
+    if hasattr(getattr(agent, "normalizer", None), "observe"):
+        agent.normalizer.observe(batch.obs)
+    return agent.act(batch.obs)
+
+
 def build(script, variant, device):
     shape, settings = VARIANTS[variant]
-    settings = settings | {"num_minibatches": 1}
+    settings = settings | {"num_minibatches": 1} if is_atari(script) else OTHER_VARIANTS[variant] | {"window": 9}
     args = script.Args(**{name: value for name, value in settings.items() if hasattr(script.Args, name)})
+    if is_atari(script):
+        sample = sampler(script, args, shape, device)
+    elif is_ddpg(script):
+        shape, sample = 5, flat_sampler(script, torch.device(device))
+    else:
+        shape = script.pomdp_protocol(args)["observation"]
+        sample = sequence_sampler(script, args, shape, torch.device(device))
     stub = mock.patch.multiple(torch.optim, Adam=mock.DEFAULT, AdamW=mock.DEFAULT)  # they cannot run on meta
     with stub if device == "meta" else nullcontext():
         agent = script.Agent(args, shape, 3, torch.device(device))
     if device == "meta":
         agent.optimizer.param_groups = [{"lr": torch.ones((), device=device)}]
-    return agent, sampler(script, args, shape, device)
+    return agent, sample
 
 
 class NoHostCalls(TorchFunctionMode):
@@ -91,6 +134,8 @@ class NoDataDependence(TorchDispatchMode):
 
 class NoCpuOperands(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if args and getattr(args[0], "shape", None) == (4, 4) and args[0].dtype == torch.int64 and func in UPLOADS:
+            return func(*args, **kwargs or {})  # the bounds of four windows, which are drawn on the host
         if any(isinstance(x, torch.Tensor) and x.is_cpu for x in tree_leaves((args, kwargs))):
             raise Mistake(func)
         return func(*args, **kwargs or {})
@@ -123,27 +168,28 @@ class Recorder(TorchDispatchMode):
 
 
 def check_no_sync(agent, sample):
-    agent.update(*sample())
+    learn(agent, inputs := sample())
     with NoHostCalls(), NoDataDependence():
-        agent.update(*sample())
-        agent.act(sample()[0].obs)
+        inputs = inputs if hasattr(inputs[0], "rows") else sample()  # windows are drawn on the host, and uploaded
+        learn(agent, inputs)
+        act(agent, inputs[0])
 
 
 def check_no_cpu_tensor(agent, sample):
     with NoCpuOperands():
-        outputs = tree_leaves([agent.act(sample()[0].obs), agent.update(*sample())])
+        outputs = tree_leaves([act(agent, sample()[0]), learn(agent, sample())])
     assert all(x.is_meta for x in outputs)
 
 
 def check_replayable(agent, sample):
-    agent.update(*(inputs := sample()))
+    learn(agent, inputs := sample())
     recorders = [Recorder(), Recorder()]
     for i, recorder in enumerate(recorders):
         agent.optimizer.param_groups[0]["lr"].fill_(1e-4 / (i + 1))  # what the loop does between updates
-        if hasattr(agent, "target"):
+        if hasattr(agent, "sync_target"):
             agent.sync_target()
         with recorder:
-            agent.update(*inputs)
+            learn(agent, inputs)
     if not recorders[0].trace or recorders[0].trace != recorders[1].trace:
         raise Mistake("two updates differ")
 

@@ -17,7 +17,7 @@ def replay_of(script, train, spy):
 
 @pytest.mark.parametrize("num_envs", [1, 3])
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
-@pytest.mark.replay
+@pytest.mark.dqns
 def test_only_real_transitions_are_stored(script, replay_of, ending, num_envs):
     batch = held(replay_of(f"{counter(script, ending=ending)} --num-envs {num_envs} --total-timesteps {9 * num_envs}"))
     expected = [[episode, step] for episode in (1, 2, 3) for step in (0, 1, 2) for _ in range(num_envs)]
@@ -35,7 +35,7 @@ def test_only_real_transitions_are_stored(script, replay_of, ending, num_envs):
         (2, "terminated", 3, 0.5, 16.0, 2),
     ],
 )
-@pytest.mark.replay
+@pytest.mark.dqns
 def test_first_target_of_a_run(script, train, spy, monkeypatch, length, ending, n_step, gamma, value, expected):
     def constant(self, obs):
         return value + 0 * forward(self, obs)
@@ -50,7 +50,7 @@ def test_first_target_of_a_run(script, train, spy, monkeypatch, length, ending, 
     assert losses[0][1].unique().tolist() == pytest.approx([expected])
 
 
-@pytest.mark.replay
+@pytest.mark.dqns
 def test_vector_rewards_are_not_clipped(script, replay_of):
     assert held(replay_of(f"{counter(script, rewards=[5, -3, 0.5])} --total-timesteps 3")).reward.tolist() == [
         5,
@@ -60,6 +60,7 @@ def test_vector_rewards_are_not_clipped(script, replay_of):
     assert column("run", "episodes", "return") == [2.5]
 
 
+@pytest.mark.atari
 def test_actions_need_not_start_at_zero(script, train, spy):
     updates, steps = spy(script.Agent, "update"), spy(Counter, "step")
     train(f"{counter(script, first_action=-7)} --total-timesteps 40 --eval-episodes 1")
@@ -67,6 +68,7 @@ def test_actions_need_not_start_at_zero(script, train, spy):
     assert {action for _, batch in updates for action in batch.action.tolist()} == {0, 1}
 
 
+@pytest.mark.scripts("dqn_atari", "qrdqn_atari", "ppo_atari", "sacd_rnn_pomdp")
 def test_dict_observations_are_flattened(script, train):
     flags = "--env-id toy_envs:Cue-v0 --total-timesteps 1200 --learning-rate 0.02 --eval-episodes 30"
     assert train(f"{tiny(script)} {flags}")["eval_mean"] == 1

@@ -1,13 +1,14 @@
 """A user's mistake gets one line that names it, a failing exit status, and no run folder."""
 
 import importlib
+import json
 import shlex
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import SCRIPTS, checkpoint, has_replay, start, tiny
+from helpers import SCRIPTS, checkpoint, counter, is_ddpg, is_dqn, start, tiny
 
 
 @pytest.fixture
@@ -28,21 +29,11 @@ def refused(script, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
-        ("--env-id PongNoFrameskp-v4", "PongNoFrameskip"),
-        ("--env-id ALE/Brekout-v5", "Breakout"),
         ("--env-id CartPole-v9", "v1"),
         ("--env-id no_such_module:Thing-v0", "no_such_module"),
-        ("--env-id Pendulum-v1", "Discrete"),
-        ("--env-id Pong-v4", "PongNoFrameskip-v4 or ALE/Pong-v5"),
-        ("""--env-kwargs '{"obs_type": "ram"}'""", "RGB"),
-        ("""--env-kwargs '{"mode": 1}'""", "--env-backend sb3"),
-        ("""--env-kwargs '{"max_episode_steps": 50}'""", "--env-backend sb3"),
         ("""--env-id CartPole-v1 --env-kwargs '{"colour": 1}'""", "colour"),
         ("--env-kwargs '{colour: 1}'", "--env-kwargs"),
         ("--env-kwargs '[1]'", "JSON object"),
-        ("--env-id CartPole-v1 --sticky-actions 0.25", "--sticky-actions"),
-        ("--env-id CartPole-v1 --obs-type ram", "--obs-type"),
-        ("--env-id toy_envs:Counter-v0 --capture-video", "rgb_array"),
         ("--gamma 1.5", "--gamma must be between 0 and 1, not 1.5"),
         ("--learning-rate nan", "--learning-rate"),
         ("--num-envs 0", "--num-envs"),
@@ -50,7 +41,6 @@ def refused(script, monkeypatch):
         ("--threads 0", "--threads"),
         ("--threads many", "--threads"),
         ("--hidden-sizes 64 0", "--hidden-sizes"),
-        ("--frame-size 16", "--frame-size"),
         ("--total-timesteps 1.5", "whole number"),
         ("--preset quick", "fast"),
         ("--learnin-rate 1", "--learning-rate"),
@@ -65,6 +55,26 @@ def refused(script, monkeypatch):
     ],
 )
 def test_a_wrong_flag(refused, flags, phrase):
+    refused(flags, phrase)
+
+
+@pytest.mark.atari
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        ("--env-id PongNoFrameskp-v4", "PongNoFrameskip"),
+        ("--env-id ALE/Brekout-v5", "Breakout"),
+        ("--env-id Pendulum-v1", "Discrete"),
+        ("--env-id Pong-v4", "PongNoFrameskip-v4 or ALE/Pong-v5"),
+        ("""--env-kwargs '{"obs_type": "ram"}'""", "RGB"),
+        ("""--env-kwargs '{"mode": 1}'""", "--env-backend sb3"),
+        ("""--env-kwargs '{"max_episode_steps": 50}'""", "--env-backend sb3"),
+        ("--env-id CartPole-v1 --sticky-actions 0.25", "--sticky-actions"),
+        ("--env-id CartPole-v1 --obs-type ram", "--obs-type"),
+        ("--frame-size 16", "--frame-size"),
+    ],
+)
+def test_a_wrong_atari_flag(refused, flags, phrase):
     refused(flags, phrase)
 
 
@@ -86,12 +96,41 @@ OWN_MISTAKES = {
         "--clip-coef 0": "--clip-coef",
         "--target-kl 0": "--target-kl",
     },
+    "sacd_rnn_pomdp": {
+        "--env-id Pendulum-v1": "Discrete actions",
+        """--env-id DelayedCatch --env-kwargs '{"runs": 0}'""": "runs must be",
+        """--env-id toy_envs:Nested-v0 --env-kwargs '{"text": true}'""": "observation.note is Text",
+        """--env-id toy_envs:Nested-v0 --env-kwargs '{"side": 84}'""": "--convs",
+        "--memory transformer": "lstm",
+        "--alpha -1": "--alpha",
+        "--target-entropy 1": "a share of log(actions)",
+        "--td-lambda 2": "--td-lambda",
+        "--tau 0": "--tau",
+        "--batch-size 0": "--batch-size",
+        "--buffer-size 340": "at least 341",
+        "--buffer-size 1e12": "GiB; lower --buffer-size",
+    },
+    "ddpg_continuous": {
+        "--env-id CartPole-v1": "discrete or mixed actions Discrete(2)",
+        """--env-id toy_envs:Counter-v0 --env-kwargs '{"bounds": [[0, 0], [1, Infinity]]}'""": "unbounded",
+        """--env-id toy_envs:Counter-v0 --env-kwargs '{"bounds": [[-3.4e38], [3.4e38]]}'""": "unbounded",
+        """--env-id toy_envs:Nested-v0 --env-kwargs '{"text": true, "continuous": true}'""": "observation.note is Text",
+        "--noise pink": "gaussian",
+        "--exploration-noise -1": "--exploration-noise",
+        "--policy-frequency 0": "--policy-frequency",
+        "--tau 0": "--tau",
+        "--buffer-size 1e12": "GiB; lower --buffer-size",
+    },
 }
 
 
 def test_a_wrong_flag_of_the_algorithm(script, refused):
     for flags, phrase in OWN_MISTAKES[script.__name__].items():
         refused(flags, phrase)
+
+
+def test_a_video_of_a_task_that_cannot_be_drawn(script, refused):
+    refused(f"{counter(script)} --capture-video", "rgb_array")
 
 
 @pytest.mark.parametrize(
@@ -114,10 +153,22 @@ def test_flags_are_checked_against_their_own_preset(script):
     assert script.parse_args(shlex.split("--preset classic --num-envs 1 --num-steps 5")).num_minibatches == 1
 
 
+@pytest.mark.atari
 def test_a_containers_limits_count(script, refused, monkeypatch):
     monkeypatch.setattr(script, "container_limit", {"memory.max": [4 * 2**30], "cpu.max": [150_000, 100_000]}.get)
-    refused("--device cpu" if has_replay(script) else "--device cpu --num-steps 25000", "6.6 GiB", "4.0 GiB")
+    refused("--device cpu" if is_dqn(script) else "--device cpu --num-steps 25000", "6.6 GiB", "4.0 GiB")
     assert script.usable_cores(script.Args()) == 1
+
+
+@pytest.mark.scripts("ddpg_continuous", "sacd_rnn_pomdp")
+@pytest.mark.parametrize(("nan", "name"), [("observation", "observation.inner.wallet.0"), ("reward", "reward")])
+def test_a_nan_from_the_environment_is_named(script, train, nan, name):
+    kwargs = json.dumps({"nan": nan, "continuous": is_ddpg(script)})
+    with pytest.raises(script.UsageError, match=f"the {name} is not finite"):
+        train(
+            f"{tiny(script)} --env-id toy_envs:Nested-v0 --env-kwargs '{kwargs}' --checkpoint-frequency 1 --run-dir run"
+        )
+    assert checkpoint("run")["counters"]["step"] == 2
 
 
 def test_an_occupied_or_unwritable_folder(script, refused):
@@ -128,7 +179,7 @@ def test_an_occupied_or_unwritable_folder(script, refused):
 
 
 def flip_a_weight(path):
-    weight = next(iter(checkpoint(path.parent)["agent"]["online"].values())).numpy().tobytes()
+    weight = max(checkpoint(path.parent)["agent"]["online"].values(), key=torch.numel).numpy().tobytes()
     path.write_bytes(path.read_bytes().replace(weight, weight[::-1]))
 
 

@@ -3,16 +3,28 @@
 import json
 
 import pytest
-from helpers import column, has_replay, main_loss, start, tiny, tiny_atari
+from helpers import column, is_dqn, main_loss, start, tiny, tiny_atari
 
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.scripts("ddpg_continuous", "sacd_rnn_pomdp")
+@pytest.mark.parametrize("extra", ["", "--compile"])
+@pytest.mark.parametrize("preset", ["reference", "fast"])
+def test_graphs_match_eager_outside_atari(script, train, preset, extra):
+    flags = f"{tiny(script)} --preset {preset} --device cuda --total-timesteps 200 --log-frequency 40"
+    train(f"{flags} --run-dir eager")
+    train(f"{flags} --run-dir graphs --cuda-graphs {extra}")
+    graphs, eager = (column(name, "progress", main_loss(script)) for name in ("graphs", "eager"))
+    assert graphs == pytest.approx(eager, rel=1e-2)
+
+
+@pytest.mark.atari
 @pytest.mark.parametrize("extra", ["", "--compile"])
 @pytest.mark.parametrize(("task", "variant"), [(tiny, ""), (tiny_atari, ""), (tiny_atari, "--muon --center-frames")])
 def test_graphs_match_eager(script, train, task, variant, extra):
     flags = f"{task(script)} {variant} --device cuda --total-timesteps 200 --log-frequency 40"
-    flags += " --anneal-lr --learning-rate 1e-3" + " --end-e 1 --target-network-frequency 50" * has_replay(script)
+    flags += " --anneal-lr --learning-rate 1e-3" + " --end-e 1 --target-network-frequency 50" * is_dqn(script)
     flags += " --prioritized" * bool(variant and hasattr(script, "Priorities"))
     train(f"{flags} --run-dir eager")
     train(f"{flags} --run-dir graphs --cuda-graphs {extra}")

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, has_replay
+from helpers import CPU, is_dqn
 from qrdqn_atari import muon_step
 from sb3_contrib import QRDQN
 from stable_baselines3 import DQN, PPO
@@ -24,7 +24,7 @@ def real_batches(script, flags, count):
     protocol, rng = script.env_protocol(args), np.random.default_rng(0)
     agent = script.Agent(args, protocol["obs_shape"], protocol["num_actions"], CPU)
     envs = script.Environments(args, protocol, script.env_seeds(0, 0, 8))
-    if has_replay(script):
+    if is_dqn(script):
         buffer, _ = script.make_buffer(replace(args, buffer_size=800), protocol, CPU)
         for _ in range(100):
             envs.send(script.epsilon_greedy(agent, envs.obs, 1.0, rng))
@@ -125,6 +125,7 @@ def test_twenty_ppo_updates_in_lockstep(script, task):
     assert_same_move(agent, peer.policy, start)
 
 
+@pytest.mark.atari
 @pytest.mark.parametrize("preset", ["reference", "fast"])
 def test_bf16_gradients_stay_close_to_fp32(script, preset):
     exact, (batch,) = real_batches(script, f"--preset {preset}", 1)
@@ -153,6 +154,7 @@ def test_muon_steps_equal_pytorchs(shape):
     assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()
 
 
+@pytest.mark.atari
 def test_each_weight_has_exactly_one_optimiser(script):
     agent = script.Agent(script.Args(muon=True), [4, 64, 64], 6, CPU)
     owned = [*agent.momenta, *agent.optimizer.param_groups[0]["params"]]

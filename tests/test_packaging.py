@@ -14,7 +14,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SCRIPTS, tiny_atari
+from helpers import ROOT, SCRIPTS, is_atari, tiny, tiny_atari
 from packaging.requirements import Requirement
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -27,7 +27,7 @@ def run(*command, **env):
 
 
 def assert_trains(script, *command, **env):
-    out = run(*command, *tiny_atari(script).split(), "--total-timesteps", "40", **env)
+    out = run(*command, *(tiny_atari if is_atari(script) else tiny)(script).split(), "--total-timesteps", "40", **env)
     assert json.loads(out.splitlines()[-1])["updates"] == 10
 
 
@@ -65,7 +65,10 @@ def test_a_script_imports_nothing_of_ours(script):
 
 def test_the_three_dependency_lists_agree(script):
     block = re.match(r"# /// script\n(.*?)# ///", Path(script.__file__).read_text(), re.DOTALL)[1]
-    assert sorted(tomllib.loads(re.sub("(?m)^# ", "", block))["dependencies"]) == sorted(PROJECT["dependencies"])
+    needed = [
+        x for x in PROJECT["dependencies"] if is_atari(script) or not re.match("ale-py|stable-baselines3|opencv", x)
+    ]
+    assert sorted(tomllib.loads(re.sub("(?m)^# ", "", block))["dependencies"]) == sorted(needed)
     pins = dict(re.findall(r"(?m)^([\w-]+)==(\S+)", (ROOT / "requirements.txt").read_text()))
     for requirement in map(Requirement, PROJECT["dependencies"]):
         assert pins[requirement.name] in requirement.specifier

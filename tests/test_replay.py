@@ -7,7 +7,7 @@ from helpers import held
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-pytestmark = [pytest.mark.replay, pytest.mark.once]
+pytestmark = [pytest.mark.dqns, pytest.mark.once]
 EPISODES = st.lists(st.tuples(st.integers(1, 7), st.sampled_from(["terminated", "truncated", "life"])), min_size=1)
 
 

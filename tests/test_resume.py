@@ -1,6 +1,7 @@
 """Checkpoints, and runs that are stopped and continued."""
 
 import errno
+import math
 import shlex
 import signal
 import subprocess
@@ -10,33 +11,50 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import checkpoint, column, counter, has_replay, main_loss, start, table, tiny, tiny_atari, weight_hash
+from helpers import (
+    checkpoint,
+    column,
+    counter,
+    evaluator,
+    is_atari,
+    is_dqn,
+    main_loss,
+    off_policy,
+    start,
+    table,
+    tiny,
+    tiny_atari,
+    weight_hash,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-REPLAY_EXTRAS = "--n-step 3 --buffer-size 40 --double --dueling"
+REPLAY_EXTRAS = "--anneal-lr --muon --n-step 3 --buffer-size 40 --double --dueling"
 EXTRAS = {
     "qrdqn_atari": REPLAY_EXTRAS,
     "dqn_atari": f"{REPLAY_EXTRAS} --prioritized --weight-decay 0.1",
-    "ppo_atari": "--num-steps 7 --update-epochs 2 --num-minibatches 3",  # the interrupt falls inside a rollout
+    "ppo_atari": "--anneal-lr --muon --num-steps 7 --update-epochs 2 --num-minibatches 3",  # stops inside a rollout
+    "sacd_rnn_pomdp": "--anneal-lr --muon --buffer-size 44 --td-lambda 0.9 --memory gru --shared-memory",
+    "ddpg_continuous": "--buffer-size 41 --noise ou --normalize-obs --layer-norm",
 }
 
 
 @pytest.mark.parametrize("extras", [False, True])
 def test_an_interrupted_run_equals_an_unbroken_one(script, train, interrupted, extras):
     flags = f"{counter(script, length=5, count_episodes=False)} --total-timesteps 200 --log-frequency 20"
-    flags += " --target-network-frequency 30 --exploration-fraction 0.9" * has_replay(script)
-    flags += f" --num-envs 4 --anneal-lr --muon {EXTRAS[script.__name__]}" * extras
+    flags += " --target-network-frequency 30 --exploration-fraction 0.9" * is_dqn(script)
+    flags += f" --num-envs 4 {EXTRAS[script.__name__]}" * extras
     train(f"{flags} --run-dir whole")
     interrupted(f"{flags} --run-dir parts", 100)
     assert not Path("parts/result.json").exists()
     train("--resume parts")
     assert weight_hash("parts") == weight_hash("whole")
-    for key in ("step", "updates", "learning_rate", main_loss(script), *["epsilon"] * has_replay(script)):
+    schedules = table("whole", "progress")[0].keys() & {"learning_rate", "epsilon", "alpha"}
+    for key in ("step", "updates", main_loss(script), *schedules):
         np.testing.assert_array_equal(column("parts", "progress", key), column("whole", "progress", key))
     assert not Path("parts/replay.pt").exists()
 
 
-@pytest.mark.replay
+@pytest.mark.dqns
 def test_an_atari_run_resumes_with_its_replay(script, train, interrupted, spy):
     interrupted(f"{tiny_atari(script)} --center-frames --total-timesteps 60 --run-dir run", 40)
     mean_frame, adds = checkpoint("run")["agent"]["online"]["body.encoder.mean_frame"], spy(script.ReplayBuffer, "add")
@@ -45,7 +63,7 @@ def test_an_atari_run_resumes_with_its_replay(script, train, interrupted, spy):
     assert torch.equal(checkpoint("run")["agent"]["online"]["body.encoder.mean_frame"], mean_frame)
 
 
-@pytest.mark.replay
+@pytest.mark.dqns
 def test_extending_a_run_refills_the_replay_and_keeps_epsilon_low(script, train, capsys):
     flags = "--learning-starts 20 --exploration-fraction 0.8 --end-e 0.1 --log-frequency 20"
     train(f"{counter(script)} {flags} --total-timesteps 100 --run-dir run")
@@ -71,11 +89,11 @@ def test_a_run_that_met_its_target_says_how_to_go_on(script, train, capsys):
     assert Path("run/config.first.json").read_text() == first != Path("run/config.json").read_text()
 
 
-@pytest.mark.replay
+@pytest.mark.off_policy
 def test_an_empty_saved_replay_is_refilled(script, train, monkeypatch):
     first = train(f"{counter(script)} --learning-starts 20 --total-timesteps 40 --run-dir run")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(script, "evaluate", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(script, evaluator(script), lambda *_: signal.raise_signal(signal.SIGINT))
         train("--resume run")
     assert Path("run/replay.pt").exists()
     assert train("--resume run --total-timesteps 60")["updates"] == first["updates"]
@@ -98,8 +116,8 @@ def wait_for_step(process, step):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
 def test_a_real_process_is_stopped_and_resumed(script, train, capsys, number):
     flags = f"{counter(script)} --total-timesteps 1e7 --log-frequency 50 --checkpoint-frequency 1000"
-    warm_up = 40 * has_replay(script)
-    flags += " --learning-starts 40" * has_replay(script)
+    warm_up = 40 * off_policy(script)
+    flags += " --learning-starts 40" * off_policy(script)
     process = start(script, shlex.split(f"{flags} --run-dir run"))
     try:
         wait_for_step(process, 1200)
@@ -158,9 +176,10 @@ def test_a_kill_during_a_save_keeps_the_previous_checkpoint(script, train, tmp_p
 
 @pytest.mark.parametrize("log_frequency", [10, 10_000])
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(script, train, log_frequency):
-    flags = f"{counter(script, nan_at=55)} --checkpoint-frequency 50 --log-frequency {log_frequency}"
-    flags += " --buffer-size 8" * has_replay(script)
-    with pytest.raises(script.UsageError, match="not finite"):
+    reward = math.nan if is_atari(script) else 3e38  # the others would stop at a NaN before it reached a loss
+    flags = f"{counter(script, odd=[55, reward])} --checkpoint-frequency 50 --log-frequency {log_frequency}"
+    flags += " --buffer-size 8" * off_policy(script)
+    with pytest.raises(script.UsageError, match="loss is not finite"):
         train(f"{flags} --total-timesteps 200 --run-dir run")
     saved = checkpoint("run")
     assert saved["counters"]["step"] == 50

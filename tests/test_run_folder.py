@@ -14,15 +14,35 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
-from helpers import checkpoint, column, counter, has_replay, main_loss, small, start, table, tiny, tiny_atari
+from helpers import (
+    checkpoint,
+    column,
+    counter,
+    evaluator,
+    is_dqn,
+    main_loss,
+    off_policy,
+    small,
+    start,
+    table,
+    tiny,
+    tiny_atari,
+)
 from imageio.core import Format
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+OWN_TAGS = {
+    "ppo_atari": "charts/learning_rate losses/policy_loss losses/entropy losses/approx_kl losses/clipfrac"
+    " losses/explained_variance",
+    "sacd_rnn_pomdp": "charts/learning_rate charts/alpha losses/actor_loss losses/q_values losses/entropy",
+    "ddpg_continuous": "losses/qf1_values losses/actor_loss",
+}
 
 
 def test_the_files_of_a_run(script, train, spy):
     records = spy(script.Run, "record_update")
     flags = f"{counter(script)} --num-envs 2 --total-timesteps 40 --log-frequency 16 --eval-episodes 2 --run-dir run"
-    result, loss = train(flags if has_replay(script) else f"{flags} --num-steps 2"), main_loss(script)
+    result, loss = train(flags if off_policy(script) else f"{flags} --num-steps 2"), main_loss(script)
     assert json.loads(Path("run/result.json").read_text()) == result
     assert result == {"steps": 40, "updates": 10, "seconds": result["seconds"], "eval_returns": [3, 3], "eval_mean": 3}
     config = json.loads(Path("run/config.json").read_text())
@@ -38,10 +58,8 @@ def test_the_files_of_a_run(script, train, spy):
 
     board = EventAccumulator("run").Reload()
     assert [event.value for event in board.Scalars("charts/episodic_return")] == [3] * 12
-    own = ["charts/epsilon", "losses/q_values"]
-    if not has_replay(script):
-        own = [f"losses/{name}" for name in ("policy_loss", "entropy", "approx_kl", "clipfrac", "explained_variance")]
-    for tag in ("charts/SPS", "charts/learning_rate", f"losses/{loss}", *own):
+    own = OWN_TAGS.get(script.__name__, "charts/learning_rate charts/epsilon losses/q_values")
+    for tag in ("charts/SPS", f"losses/{loss}", *own.split()):
         expected = [row[tag.split("/")[1]] for row in rows]
         assert [event.value for event in board.Scalars(tag)] == pytest.approx(expected)
 
@@ -58,7 +76,7 @@ def test_evaluation_is_not_counted_as_training_time(script, train, monkeypatch):
         return {"eval_mean": 0.0}
 
     monkeypatch.setattr(script.time, "monotonic", tick)
-    monkeypatch.setattr(script, "evaluate", slow_evaluation)
+    monkeypatch.setattr(script, evaluator(script), slow_evaluation)
     assert 0 < train(f"{counter(script)} --total-timesteps 20 --eval-frequency 5 --eval-episodes 1")["seconds"] < 1000
 
 
@@ -68,8 +86,9 @@ def test_default_folders_never_collide(script, train):
     assert len(list(Path("runs").glob("toy_envs_Counter-v0__my_idea__1__*/result.json"))) == 2
 
 
+@pytest.mark.atari
 def test_the_banner_and_plain_progress_lines(script, train, capsys):
-    size = "--buffer-size 1e5 --learning-starts 32" if has_replay(script) else "--num-steps 20000"
+    size = "--buffer-size 1e5 --learning-starts 32" if is_dqn(script) else "--num-steps 20000"
     train(f"{small(script)} --total-timesteps 32 --log-frequency 16 {size} --run-dir here")
     out = capsys.readouterr().out
     for phrase in ("cpu, fp32", '"sticky_actions": 0.0', "0.66 GiB", "run folder: here", "--preset fast", "step 16, "):
@@ -131,7 +150,18 @@ def test_each_evaluation_episode_is_streamed_to_a_video(script, train, spy, monk
     assert np.abs(videos[1][0].astype(int) - videos[1][-1]).max() > 50
 
 
-@pytest.mark.once
+@pytest.mark.scripts("ddpg_continuous", "sacd_rnn_pomdp")
+def test_each_episode_of_a_vector_task_gets_a_video(script, train, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    task = {"sacd_rnn_pomdp": "--env-id DelayedCatch"}.get(script.__name__, "")
+    flags = f"""{task} --env-kwargs '{{"max_episode_steps": 20}}' --capture-video --eval-episodes 2"""
+    train(f"{tiny(script)} {flags} --total-timesteps 8 --run-dir run")
+    videos = [imageio.mimread(path) for path in sorted(Path("run/videos").iterdir())]
+    assert list(map(len, videos)) == [20, 20]
+    assert np.abs(videos[1][0].astype(int) - videos[1][-1]).max() > 50
+
+
+@pytest.mark.scripts("dqn_atari", "sacd_rnn_pomdp")
 def test_a_users_own_environment_is_found_in_the_working_folder(script):
     Path("my_task.py").write_text("import gymnasium\ngymnasium.register('Mine-v0', 'toy_envs:Counter')")
     process = start(script, f"{tiny(script)} --env-id my_task:Mine-v0 --total-timesteps 6 --eval-episodes 1".split())

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from helpers import CPU, column, counter, has_replay
+from helpers import CPU, column, counter, is_ddpg, off_policy
 
 PERIODS = "--total-timesteps 1200 --train-frequency 4 --target-network-frequency 50 --run-dir run"
 
 
 @pytest.mark.parametrize("num_envs", [1, 3, 8])
 @pytest.mark.parametrize("resumed", [False, True])
-@pytest.mark.replay
+@pytest.mark.dqns
 def test_periods_ignore_the_number_of_environments(script, train, interrupted, spy, num_envs, resumed):
     updates, copies = spy(script.Agent, "update"), spy(script.Agent, "sync_target")
     if resumed:
@@ -18,14 +18,25 @@ def test_periods_ignore_the_number_of_environments(script, train, interrupted, s
     assert (result["steps"], result["updates"], len(updates), len(copies)) == (1200, 300, 300, 24)
 
 
-@pytest.mark.replay
+@pytest.mark.scripts("sacd_rnn_pomdp", "ddpg_continuous")
+@pytest.mark.parametrize("num_envs", [1, 3, 8])
+def test_updates_ignore_the_number_of_environments_and_a_resume(script, train, interrupted, spy, num_envs):
+    updates, actor = spy(script.Agent, "update"), spy(script.Agent, "update_actor") if is_ddpg(script) else None
+    interrupted(
+        f"{counter(script)} --total-timesteps 600 --learning-starts 120 --num-envs {num_envs} --run-dir run", 270
+    )
+    assert train("--resume run")["updates"] == len(updates) == 120
+    assert actor is None or len(actor) == 60
+
+
+@pytest.mark.dqns
 def test_bursts_start_after_the_warm_up(script, train):
     flags = "--learning-starts 500 --train-frequency 100 --gradient-steps 3 --log-frequency 300"
     train(f"{counter(script)} {PERIODS} {flags}")
     assert column("run", "progress", "updates") == [0, 3, 12, 21]
 
 
-@pytest.mark.replay
+@pytest.mark.dqns
 def test_epsilon_falls_linearly_and_evaluation_has_its_own(script, train, spy):
     calls = spy(script, "epsilon_greedy")
     flags = "--start-e 0.9 --end-e 0.1 --exploration-fraction 0.5 --learning-starts 10 --eval-epsilon 0.03"
@@ -35,13 +46,14 @@ def test_epsilon_falls_linearly_and_evaluation_has_its_own(script, train, spy):
     assert epsilons[200:] == [0.03] * 3
 
 
-@pytest.mark.replay
+@pytest.mark.dqns
 def test_each_environment_explores_on_its_own(script):
     agent, obs = script.Agent(script.Args(hidden_sizes=(1,)), [1, 2], 4, CPU), np.zeros((8000, 1, 2), np.float32)
     shares = np.bincount(script.epsilon_greedy(agent, obs, 0.4, np.random.default_rng(0))) / 8000
     assert sorted(shares) == pytest.approx([0.1, 0.1, 0.1, 0.7], abs=0.02)
 
 
+@pytest.mark.scripts("dqn_atari", "qrdqn_atari", "ppo_atari", "sacd_rnn_pomdp")
 @pytest.mark.parametrize(("flag", "expected"), [("--anneal-lr", [0.99, 0.5, 0.01]), ("--no-anneal-lr", [1, 1, 1])])
 def test_the_learning_rate_that_adam_sees(script, train, monkeypatch, flag, expected):
     rates, update = [], script.Agent.update
@@ -52,9 +64,9 @@ def test_the_learning_rate_that_adam_sees(script, train, monkeypatch, flag, expe
 
     monkeypatch.setattr(script.Agent, "update", recorded)
     every_step = "--train-frequency 1 --total-timesteps 100"
-    if not has_replay(script):
+    if not off_policy(script):
         every_step = "--num-steps 1 --num-envs 2 --total-timesteps 200"
-    train(f"{counter(script)} {every_step} --learning-rate 1e-3 {flag}")
+    train(f"{counter(script, length=1)} {every_step} --learning-rate 1e-3 {flag}")
     assert [1000 * rates[step] for step in (1, 50, 99)] == pytest.approx(expected)
 
 
@@ -72,6 +84,7 @@ def test_the_defaults_are_the_published_settings(script):
     assert (a.end_e, a.exploration_fraction, a.eval_epsilon) == (0.01, 0.025, 0.001)
 
 
+@pytest.mark.atari
 def test_flags_override_a_preset_in_any_order(script):
     args = script.parse_args(["--total-timesteps", "2.5e3", "--preset=fast", "--seed", "1_000", "--no-layer-norm"])
     assert (args.total_timesteps, args.seed, args.layer_norm) == (2500, 1000, False)

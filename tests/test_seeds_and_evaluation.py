@@ -1,16 +1,20 @@
 """What a seed governs, and how agents are scored."""
 
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
-from helpers import column, counter, tiny, tiny_atari, weight_hash
+from helpers import column, counter, is_atari, tiny, tiny_atari, weight_hash
 from toy_envs import Counter
 
 
-@pytest.mark.parametrize("atari", [False, True], ids=["vector", "atari"])
-def test_one_seed_gives_one_agent_with_or_without_evaluations(script, train, atari):
-    task = f"{tiny_atari(script)} --env-id ALE/Breakout-v5 --num-envs 2" if atari else tiny(script)
+@pytest.mark.parametrize("other_task", [False, True])
+def test_one_seed_gives_one_agent_with_or_without_evaluations(script, train, other_task):
+    task = tiny(script) + " --preset fast --num-envs 2" * other_task
+    if other_task and is_atari(script):
+        task = f"{tiny_atari(script)} --env-id ALE/Breakout-v5 --num-envs 2"
     for name, flags in {
         "plain": "",
         "evaluated": "--eval-frequency 100 --eval-episodes 1",
@@ -31,27 +35,37 @@ def test_runs_resumes_and_evaluations_share_no_environment_seed(script, train):
     assert len(Counter.seeds) == len(set(Counter.seeds)) == 16 + 16 + 8
 
 
-@pytest.mark.parametrize(("episodes", "expected"), [(10, [1] * 5 + [20] * 5), (3, [1, 20, 20])])
+@pytest.mark.parametrize(("episodes", "expected"), [(10, [1] * 5 + [20] * 5), (3, [1, 1, 20])])
 def test_parallel_evaluation_does_not_favour_short_episodes(script, train, monkeypatch, episodes, expected):
-    lengths, make_env = itertools.cycle([1, 20]), script.make_env
+    lengths, make = itertools.cycle([1, 20]), gym.make
 
-    def alternating(*args):
-        env = make_env(*args)
+    def alternating(*args, **kwargs):
+        env = make(*args, **kwargs)
         env.unwrapped.length = next(lengths)
         return env
 
-    monkeypatch.setattr(script, "make_env", alternating)
+    monkeypatch.setattr(gym, "make", alternating)
     result = train(f"{counter(script)} --num-envs 2 --total-timesteps 2 --eval-episodes {episodes}")
     assert sorted(result["eval_returns"]) == expected
     assert result["eval_mean"] == sum(expected) / episodes
 
 
+@pytest.mark.atari
 def test_evaluation_ends_on_a_task_that_never_does(script, train, monkeypatch):
     assert script.env_protocol(script.Args(env_id="CartPole-v1"))["max_eval_steps"] == 500
     protocol = script.env_protocol(script.Args(env_id="toy_envs:Counter-v0"))
     assert protocol["max_eval_steps"] == 100_000
     monkeypatch.setattr(script, "env_protocol", lambda _: protocol | {"max_eval_steps": 70})
     assert train(f"{counter(script, length=500)} --total-timesteps 4 --eval-episodes 2")["eval_returns"] == [70, 70]
+
+
+@pytest.mark.scripts("ddpg_continuous", "sacd_rnn_pomdp")
+def test_evaluation_is_cut_at_the_limit_of_the_protocol(script, train, spy):
+    play, calls = script.play_episodes, spy(script, "play_episodes")
+    train(f"{counter(script, length=500)} --total-timesteps 4")
+    args, make, limit, *rest = calls[0]
+    assert limit == 100_000
+    assert play(replace(args, eval_episodes=2), make, 70, *rest)["eval_returns"] == [70, 70]
 
 
 def test_evaluate_repeats_the_final_evaluation_and_changes_nothing(script, train):

@@ -1,0 +1,146 @@
+"""The sequence replay against a naive one."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import sacd_rnn_pomdp as sacd
+import torch
+from helpers import CPU, counter
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+pytestmark = pytest.mark.scripts("sacd_rnn_pomdp")
+PARTS = {"observation": {"shape": [3], "dtype": "int16"}}  # environment, episode, step
+EPISODES = st.lists(st.tuples(st.integers(1, 9), st.booleans()), min_size=1, max_size=4)
+
+
+def row(lane, episode, t, terminated=False):
+    fields = {"action": np.int32(t - 1), "reward": np.float32(t / 2), "terminated": np.bool_(terminated)}
+    return {"observation": np.int16([lane, episode, t])} | fields
+
+
+def play(lane, episodes, first_episode=0):
+    for number, (length, dies) in enumerate(itertools.cycle(episodes), first_episode):
+        for t in range(1, length + 1):
+            after = row(lane, number, t, dies and t == length)
+            yield sacd.Step(
+                row(lane, number, t - 1), t - 1, t / 2, after, dies and t == length, t == length and not dies
+            )
+
+
+def contents(buffer):
+    """For each window held, its rows as lists and its mask, without the padding."""
+    if not len(buffer):
+        return []
+    windows = buffer.locate(np.arange(len(buffer)))
+    rows, mask = buffer.gather(windows, 20, CPU)
+    assert mask.sum(0).tolist() == (windows[:, 3] - windows[:, 2]).tolist()
+    return [
+        ({name: x[: n + 1, i].tolist() for name, x in rows.items()}, mask[:n, i].tolist())
+        for i, n in enumerate(windows[:, -1])
+    ]
+
+
+class NaiveLane:
+    """Keeps every row and window for ever, and knows which windows lie within the last `size` rows."""
+
+    def __init__(self, size, window, burn_in):
+        self.size, self.window, self.burn_in = size, window, burn_in
+        self.rows, self.windows, self.episode, self.done = [], [], [], 0
+
+    def add(self, step):
+        self.episode = [*(self.episode or [step.obs]), step.next_obs]
+        if (ended := step.terminated or step.truncated) or (len(self.episode) - 1) % self.window == 0:
+            self.close(ended)
+
+    def close(self, ended):
+        if (steps := len(self.episode) - 1 - self.done) > 0:
+            self.rows += self.episode[self.done + 1 if self.done else 0 :]
+            rows = self.episode[max(0, self.done - self.burn_in) :]
+            columns = {name: [x[name].tolist() for x in rows] for name in rows[0]}
+            self.windows.append(
+                (len(self.rows) - len(rows), columns, [False] * (len(rows) - 1 - steps) + [True] * steps)
+            )
+        self.episode, self.done = ([], 0) if ended else (self.episode, self.done + steps)
+
+    def held(self):
+        return [(rows, mask) for first, rows, mask in self.windows if first >= len(self.rows) - self.size]
+
+
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    lanes=st.lists(EPISODES, min_size=1, max_size=3),
+    shape=st.tuples(st.integers(1, 5), st.integers(0, 6), st.integers(0, 12)),
+    resume_at=st.integers(0, 40),
+)
+def test_every_window_equals_a_naive_store(lanes, shape, resume_at):
+    window, burn_in, spare = shape
+    size = window + burn_in + 1 + spare
+    args = sacd.Args(window=window, burn_in=burn_in, num_envs=len(lanes), buffer_size=size * len(lanes))
+    buffer, naive = sacd.SequenceReplay(args, PARTS, CPU), [NaiveLane(size, window, burn_in) for _ in lanes]
+    players = [play(i, episodes) for i, episodes in enumerate(lanes)]
+    for t in range(40):
+        if t == resume_at:
+            sacd.save(Path("replay.pt"), buffer.state_dict())
+            buffer = sacd.SequenceReplay(args, PARTS, CPU)
+            buffer.load_state_dict(sacd.load(Path("replay.pt"), mmap=True))
+            players = [play(i, episodes, 100) for i, episodes in enumerate(lanes)]
+            for lane in naive:
+                lane.close(ended=True)
+        buffer.add(steps := [next(player) for player in players])
+        for lane, step in zip(naive, steps, strict=True):
+            lane.add(step)
+        assert contents(buffer) == [held for lane in naive for held in lane.held()]
+
+
+def filled(lanes, steps, **settings):
+    buffer = sacd.SequenceReplay(sacd.Args(num_envs=len(lanes), **{"buffer_size": 4000} | settings), PARTS, CPU)
+    for transitions in itertools.islice(zip(*itertools.starmap(play, enumerate(lanes)), strict=True), steps):
+        buffer.add(transitions)
+    return buffer
+
+
+def test_every_step_is_equally_likely():
+    buffer = filled([[(1, True), (7, False)], [(8, True)]], 8, window=3, burn_in=2)
+    groups = buffer.sample(20_000, np.random.default_rng(0), CPU)
+    steps = torch.cat([rows["observation"][1:][mask] for rows, mask in groups])
+    counts = steps.unique(dim=0, return_counts=True)[1]
+    assert len(groups) > 1 and counts.tolist() == pytest.approx([20_000 / 7] * 16, rel=0.06)
+
+
+def test_a_cpu_gets_little_padding_and_a_graph_one_shape():
+    buffer, rng = filled([[(10, True)] * 9 + [(200, True)]], 290), np.random.default_rng(0)
+    groups = buffer.sample(32, rng, CPU)
+    assert [len(mask) for _, mask in groups] == [200, 10] and all(mask.all() for _, mask in groups)
+    assert [mask.shape for _, mask in buffer.sample(32, rng, CPU, length=250)] == [(250, 32)]
+
+
+def test_sampling_reads_only_the_windows_that_it_draws():
+    """Any scan would fault in, or copy, some of these 120 GB of zero-stride table."""
+    buffer = filled([[(5, True)]], 5)
+    buffer.size = buffer.newest[0] = 10**10
+    buffer.windows = np.broadcast_to(buffer.windows[0, 0], (1, buffer.size, 3))
+    assert buffer.sample(4, np.random.default_rng(0), CPU)[0].mask.sum() == 20
+
+
+def test_a_saved_replay_holds_only_what_was_filled():
+    torch.save(filled([[(5, True)]] * 2, 10, buffer_size=10**6).state_dict(), "replay.pt")
+    assert Path("replay.pt").stat().st_size < 10_000
+
+
+@pytest.mark.parametrize("num_envs", [1, 3])
+@pytest.mark.parametrize("ending", ["terminated", "truncated"])
+def test_the_loop_stores_each_observation_once(script, train, spy, ending, num_envs):
+    adds, flags = spy(sacd.SequenceReplay, "add"), counter(script, ending=ending, rewards=[5, -3, 0.5], first_action=-7)
+    train(f"{flags} --num-envs {num_envs} --total-timesteps {6 * num_envs}")
+    buffer = adds[0][0]
+    assert buffer.rows_added.tolist() == [8] * num_envs
+    for lane in range(num_envs):
+        rows = {name: x[lane, :8].tolist() for name, x in buffer.data.items()}
+        assert rows["observation"] == [[episode, t] for episode in (1, 2) for t in range(4)]  # its array is reused
+        assert rows["reward"] == [0, 5, -3, 0.5] * 2
+        assert rows["terminated"] == [False, False, False, ending == "terminated"] * 2
+        taken = [int(steps[lane].action) for _, steps in adds]
+        assert rows["action"] == [-1, *taken[:3], -1, *taken[3:]]
