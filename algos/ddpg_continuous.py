@@ -383,7 +383,14 @@ class Agent:
 
     def policy(self) -> Callable[[list[np.ndarray]], np.ndarray]:
         """A player without noise."""
-        return lambda obs: self.act(torch.as_tensor(np.array(obs), device=self.device)).cpu().numpy()
+
+        def play(obs: list[np.ndarray]) -> np.ndarray:
+            actions = self.act(torch.as_tensor(np.array(obs), device=self.device)).cpu().numpy()
+            if np.isnan(actions).any():  # the environment would get the blame
+                raise UsageError("the actor is not finite: scale rewards and observations, or lower --learning-rate")
+            return actions
+
+        return play
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The critic's loss, and the mean value of the actions taken."""

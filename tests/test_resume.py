@@ -179,7 +179,7 @@ def test_a_non_finite_loss_keeps_the_last_good_checkpoint(script, train, log_fre
     reward = math.nan if is_atari(script) else 3e38  # the others would stop at a NaN before it reached a loss
     flags = f"{counter(script, odd=[55, reward])} --checkpoint-frequency 50 --log-frequency {log_frequency}"
     flags += " --buffer-size 8" * off_policy(script)
-    with pytest.raises(script.UsageError, match="loss is not finite"):
+    with pytest.raises(script.UsageError, match=r"(loss|actor) is not finite"):
         train(f"{flags} --total-timesteps 200 --run-dir run")
     saved = checkpoint("run")
     assert saved["counters"]["step"] == 50
