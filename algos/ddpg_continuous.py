@@ -179,9 +179,11 @@ class RequireFinite(gym.Wrapper):
         return obs, info
 
     def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self.check(*result[:2])
-        return result
+        obs, reward, *rest = self.env.step(action)
+        if np.size(reward) != 1:
+            raise UsageError(f"the reward {reward} is not one number; mend the environment {self.unwrapped}")
+        self.check(obs, reward)
+        return obs, np.asarray(reward).item(), *rest
 
 
 def make_control_task(args: Args, **kwargs: Any) -> gym.Env:
@@ -484,6 +486,7 @@ def set_up_machine(args: Args, atari: bool) -> tuple[torch.device, Literal["fp32
         if getattr(args, flag) and not all(map(importlib.util.find_spec, modules.split())):
             packages = modules.replace("pygame", "pygame-ce")
             raise UsageError(f"--{flag.replace('_', '-')} needs an extra: pip install {packages}")
+    torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
     torch.set_num_threads(usable_cores(args))
     if args.compile:  # it is lazy, and would otherwise fail only after the warm-up
         with blame("--compile does not work here (it needs a C++ compiler)"):
@@ -723,8 +726,8 @@ def parse_flags(argv: Sequence[str] | None, defaults: Args) -> Args:
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     """Flags override the preset or, with --resume and --evaluate, the saved settings."""
     peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)  # these choose the others' defaults
-    for flag in ("--preset", "--env-id", "--resume", "--evaluate"):
-        peek.add_argument(flag, nargs="?")
+    for flag in ("--preset", "--env-id --env_id", "--resume", "--evaluate"):
+        peek.add_argument(*flag.split(), nargs="?")
     chosen = peek.parse_known_args(argv)[0]
     if not (folder := chosen.resume or chosen.evaluate):
         preset = PRESETS.get(chosen.preset, Args())

@@ -13,7 +13,7 @@
     python sacd_rnn_pomdp.py --evaluate runs/catch --capture-video
 
 Departures from the papers: the actor, critics and temperature take their steps together from one forward pass, and
-an episode longer than --window is learnt from in pieces.
+an episode longer than --window is learnt from in pieces. The memory sees asinh of the reward.
 
 Shapes: T steps, B windows in a batch, E environments, A actions, F features.
 """
@@ -73,7 +73,7 @@ LANDER = {"total_timesteps": 205_000, "learning_starts": 5_000, "train_frequency
           "target_entropy": 0.5}
 LONG = {"learning_rate": 2e-3, "default_windows": 12, "train_frequency": 32, "value_scale": 10.0}  # for long episodes
 FAST_LANDER = LONG | {"total_timesteps": 400_000, "td_lambda": 0.3, "tau": 0.2, "huber": 5.0, "final_entropy": 0.1,
-                      "obs_scale": 4.0, "memory_size": 48, "memory_span": 200, "window": 200, "burn_in": 100}
+                      "obs_scale": 4.0, "memory_size": 48, "memory_span": 200, "burn_in": 100, "anneal_lr": True}
 BY_TASK: dict[tuple[str, str], dict[str, Any]] = {
     ("reference", "LunarLander-V"): LANDER,
     ("reference", "LunarLander-P"): LANDER,
@@ -86,7 +86,7 @@ BY_TASK: dict[tuple[str, str], dict[str, Any]] = {
     ("fast", "LunarLander-v3"): LONG | {"total_timesteps": 300_000, "train_frequency": 8, "final_entropy": 0.1},
     ("fast", "DelayedCatch"): LONG | {"total_timesteps": 1_000_000, "gamma": 0.997, "td_lambda": 0.95, "alpha": 0.02,
                                       "memory_span": 1_000, "value_scale": 3.0, "hidden_sizes": (64,),
-                                      "layer_norm": False},
+                                      "layer_norm": False, "window": 300, "train_frequency": 16, "learning_rate": 3e-3},
 }
 # fmt: on
 
@@ -103,10 +103,10 @@ class Args:
     anneal_lr: bool = False  # lower the learning rate linearly to 0 at the last step
     muon: bool = False  # train the hidden and recurrent weights with Muon, at the same rate, and the rest with Adam
     gamma: float = 0.9  # discount per step
-    td_lambda: float = 0.0  # weight per step of later TD errors in a target; 0 is the one-step target
+    td_lambda: float = 0.0  # weight per step of later TD errors in a window; 0 is the one-step target
     huber: float | None = None  # a TD error beyond this, in units of return, counts linearly; None is the squared error
     tau: float = 0.005  # share of the way that the target critic moves to the critic in each update
-    alpha: float | None = None  # a fixed temperature, in reward per nat; None tunes it
+    alpha: float | None = None  # a fixed temperature, in reward per nat; None tunes it to --target-entropy
     initial_alpha: float = 1.0  # where a tuned temperature starts, in reward per nat
     target_entropy: float = 0.7  # what a tuned temperature aims for, as a share of log(actions)
     final_entropy: float | None = None  # that share falls linearly to this one at the last step; None keeps it
@@ -186,7 +186,7 @@ PRESETS = {
     "reference": Args(),
     "fast": Args(
         preset="fast", total_timesteps=100_000, learning_rate=4e-3, muon=True, gamma=0.99, td_lambda=0.8, tau=0.1,
-        initial_alpha=0.5, target_entropy=0.5, memory_size=32, memory_span=20, shared_memory=True, window=1_000,
+        initial_alpha=0.5, target_entropy=0.5, memory_size=32, memory_span=20, shared_memory=True, window=200,
         train_frequency=16, convs=(), hidden_sizes=(64, 64), layer_norm=True, dueling=True, value_scale=3.0,
         num_envs=16, log_frequency=5_000, checkpoint_frequency=20_000,
     ),
@@ -269,12 +269,20 @@ class RequireFinite(gym.Wrapper):
         return obs, info
 
     def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self.check(*result[:2])
-        return result
+        obs, reward, *rest = self.env.step(action)
+        if np.size(reward) != 1:
+            raise UsageError(f"the reward {reward} is not one number; mend the environment {self.unwrapped}")
+        self.check(obs, reward)
+        return obs, np.asarray(reward).item(), *rest
 
 
 Row = dict[str, Any]  # the arrays of an observation, and the "action", "reward" and "terminated" that came with it
+
+
+def stored_dtype(space: Any) -> str:
+    """The space's own, unless PyTorch cannot index it or, on a Mac's GPU, hold it."""
+    substitutes = {"float64": "float32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+    return substitutes.get(name := space.dtype.name, name)
 
 
 class AsRows(gym.Wrapper):
@@ -283,7 +291,7 @@ class AsRows(gym.Wrapper):
     def row(self, obs: Any, action: int, reward: Any, terminated: bool) -> Row:
         row = {}
         for name, space, x in leaves(self.observation_space, obs):  # copied, and with categories counted from 0
-            row[name] = np.array(x - space.start if hasattr(space, "start") else x, space.dtype)
+            row[name] = np.array(x - space.start if hasattr(space, "start") else x, stored_dtype(space))
         return row | {"action": np.int32(action), "reward": np.float32(reward), "terminated": np.bool_(terminated)}
 
     def reset(self, **options: Any) -> Any:
@@ -325,7 +333,7 @@ def pomdp_protocol(args: Args) -> dict[str, Any]:
         for name, space, _ in leaves(env.observation_space, env.observation_space):
             counts = space.n if isinstance(space, gym.spaces.Discrete) else getattr(space, "nvec", 0)
             pixels = isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) > 1
-            parts[name] = {"shape": list(space.shape), "dtype": space.dtype.name, "classes": int(np.max(counts))}
+            parts[name] = {"shape": list(space.shape), "dtype": stored_dtype(space), "classes": int(np.max(counts))}
             parts[name]["divisor"] = max(1, int(space.high.max())) if pixels else 1
         return protocol | {"num_actions": int(actions.n), "observation": parts}
 
@@ -500,14 +508,15 @@ def one_hot(x: Tensor, classes: int) -> Tensor:
 
 
 class PartEncoder(nn.Module):
-    """One array of the observation to features [T, B, F]. An array with three axes is an image."""
+    """One array of the observation to features [T, B, F]. An image has three axes, or two of pixels."""
 
     def __init__(self, convs: Sequence[tuple[int, int, int]], shape: list[int], classes: int, divisor: int, dtype: str):
         super().__init__()
         self.classes, self.divisor, self.convs = classes, divisor, nn.Sequential()
         self.width = math.prod(shape) * max(1, classes)
+        self.shape = shape = [*shape, 1] if len(shape) == 2 and divisor > 1 else shape
         if len(shape) == 3:
-            self.channel_axis = 1 if shape[0] < shape[2] else 3
+            self.channel_axis = 1 if shape[0] < shape[2] and shape[0] != shape[1] else 3
             channels, *sides = shape if self.channel_axis == 1 else (shape[2], *shape[:2])
             channels *= max(1, classes)
             for out_channels, kernel, stride in convs:
@@ -519,7 +528,7 @@ class PartEncoder(nn.Module):
             self.width = width
 
     def forward(self, part: Tensor) -> Tensor:
-        x = part.flatten(0, 1).movedim(self.channel_axis, 3) if self.convs else part
+        x = part.reshape(-1, *self.shape).movedim(self.channel_axis, 3) if self.convs else part
         x = one_hot(x, self.classes) if self.classes else x.float() / self.divisor
         if self.convs:
             x = self.convs(x.flatten(3).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
@@ -799,6 +808,7 @@ def set_up_machine(args: Args, atari: bool) -> tuple[torch.device, Literal["fp32
         if getattr(args, flag) and not all(map(importlib.util.find_spec, modules.split())):
             packages = modules.replace("pygame", "pygame-ce")
             raise UsageError(f"--{flag.replace('_', '-')} needs an extra: pip install {packages}")
+    torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
     torch.set_num_threads(usable_cores(args))
     if args.compile:  # it is lazy, and would otherwise fail only after the warm-up
         with blame("--compile does not work here (it needs a C++ compiler)"):
@@ -1038,8 +1048,8 @@ def parse_flags(argv: Sequence[str] | None, defaults: Args) -> Args:
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     """Flags override the preset or, with --resume and --evaluate, the saved settings."""
     peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)  # these choose the others' defaults
-    for flag in ("--preset", "--env-id", "--resume", "--evaluate"):
-        peek.add_argument(flag, nargs="?")
+    for flag in ("--preset", "--env-id --env_id", "--resume", "--evaluate"):
+        peek.add_argument(*flag.split(), nargs="?")
     chosen = peek.parse_known_args(argv)[0]
     if not (folder := chosen.resume or chosen.evaluate):
         preset = PRESETS.get(chosen.preset, Args())
@@ -1114,7 +1124,8 @@ def train(args: Args) -> dict[str, Any]:
             c.step += args.num_envs
             run.lap("env")
 
-            while c.learned < c.step and len(buffer):  # counted off singly, so that no period depends on E
+            # Steps are counted off singly, so no period depends on E. Updates are owed until a first window closes.
+            while c.learned < c.step and len(buffer) and not run.signals:
                 c.learned += 1
                 if c.learned % args.train_frequency == 0:
                     run.record_update(update(*buffer.sample(batch_size, rng, device, length)))

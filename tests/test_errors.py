@@ -6,9 +6,11 @@ import shlex
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import SCRIPTS, checkpoint, counter, is_ddpg, is_dqn, start, tiny
+from toy_envs import Counter
 
 
 @pytest.fixture
@@ -169,6 +171,14 @@ def test_a_nan_from_the_environment_is_named(script, train, nan, name):
             f"{tiny(script)} --env-id toy_envs:Nested-v0 --env-kwargs '{kwargs}' --checkpoint-frequency 1 --run-dir run"
         )
     assert checkpoint("run")["counters"]["step"] == 2
+
+
+@pytest.mark.scripts("ddpg_continuous", "sacd_rnn_pomdp")
+def test_a_reward_may_be_an_array_of_one_number(script, train, monkeypatch):
+    monkeypatch.setattr(Counter, "step", lambda self, _: (self.obs, np.full(self.length, 2.0), True, False, {}))
+    assert train(f"{counter(script, length=1)} --total-timesteps 8 --eval-episodes 1")["eval_mean"] == 2
+    with pytest.raises(script.UsageError, match="not one number"):
+        train(f"{counter(script, length=2)} --total-timesteps 8")
 
 
 def test_an_occupied_or_unwritable_folder(script, refused):

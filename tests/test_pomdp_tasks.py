@@ -74,7 +74,7 @@ def test_each_part_of_a_nested_observation_keeps_its_dtype(script, train, spy, f
     data = {name.removeprefix("observation."): x[0, :50] for name, x in adds[0][0].data.items()}
     expected = {
         "camera": torch.uint8,
-        "inner.wallet.0": torch.float64,
+        "inner.wallet.0": torch.float32,
         "inner.wallet.1": torch.int64,
         "flags": torch.int8,
     }
@@ -93,6 +93,16 @@ def test_an_image_reaches_the_convolutions_upright_and_scaled_once(spy, channels
     )
     assert encoder(image[None, None]).shape == (1, 1, 16 * 3 * 4)
     assert convs[0][1].shape == (1, 3, 5, 6) and convs[0][1][0, 2, 1, 4] == convs[0][1].sum() == 1
+
+
+@pytest.mark.parametrize(("shape", "dtype", "seen"), [((6, 7), "uint8", (1, 6, 7)), ((5, 5, 8), "uint16", (8, 5, 5))])
+def test_grey_images_and_deep_grids_get_convolutions(script, train, spy, monkeypatch, shape, dtype, seen):
+    space, make, convs = gym.spaces.Box(0, 255, shape, dtype), gym.make, spy(torch.nn.Conv2d, "forward")
+    monkeypatch.setattr(
+        gym, "make", lambda *x, **y: gym.wrappers.TransformObservation(make(*x, **y), lambda _: space.sample(), space)
+    )
+    assert train(f"{tiny(script)} --total-timesteps 8")["updates"] == 2
+    assert convs[0][1].shape[1:] == seen
 
 
 def test_only_images_of_bytes_are_scaled():

@@ -243,7 +243,7 @@ def test_the_defaults_are_the_published_settings():
     assert settings("") == (11_000, 1_000, 1, 0.9, 0.7)
     assert settings("--env-id LunarLander-V") == (205_000, 5_000, 5, 0.99, 0.5)
     assert settings("--env-id LunarLander-v3") == (505_000, 5_000, 1, 0.99, 0.7)
-    assert settings("--env-id=DelayedCatch")[2:] == (4, 0.99, 0.1)
+    assert settings("--env_id=DelayedCatch")[2:] == (4, 0.99, 0.1)
     assert settings("--gamma 0.5 --env-id DelayedCatch")[2:] == (4, 0.5, 0.1)
 
 
