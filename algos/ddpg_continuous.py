@@ -93,7 +93,7 @@ class Args:
 
     env_id: str = "Pendulum-v1"  # a Gymnasium id with a bounded Box of actions, or module:Id
     env_kwargs: Json = field(default_factory=dict)  # JSON object for gym.make
-    num_envs: Count = 1  # environments that step together
+    num_envs: Count = 4  # environments that step together
 
     preset: Literal["reference", "fast"] = "reference"  # defaults that other flags override
     seed: Count = 1  # governs weights, exploration, sampling and environments
@@ -112,7 +112,7 @@ class Args:
     device: str = "auto"  # cpu, cuda, cuda:1, mps; auto tries CUDA, then MPS, then the CPU
     precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is fp32; bf16 applies to the hidden layers
     threads: Count | Literal["auto"] = "auto"  # cores to use; auto is all that the process may use
-    compile: bool = False  # run the losses through torch.compile
+    compile: bool = False  # run the losses and their gradients through torch.compile
     cuda_graphs: bool = False  # replay each update as one CUDA graph
 
     def __post_init__(self) -> None:
@@ -145,7 +145,7 @@ PRESETS = {
     "reference": Args(),
     "fast": Args(
         preset="fast", total_timesteps=20_000, learning_rate=1e-3, gamma=0.98, tau=0.02, batch_size=128,
-        learning_starts=1_000, hidden_sizes=(128, 128), layer_norm=True, normalize_obs=True, num_envs=4,
+        learning_starts=1_000, hidden_sizes=(128, 128), layer_norm=True, normalize_obs=True,
     ),
 }
 # fmt: on
@@ -375,7 +375,8 @@ class Agent:
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         self.normalizer = Normalizer(obs_size).to(device) if args.normalize_obs else nn.Identity()
         self.weights, self.target_weights = (list[Tensor](x.parameters()) for x in (self.online, self.target))
-        self.actor_weights, lr = list(self.online.actor.parameters()), torch.tensor(args.learning_rate, device=device)
+        self.actor_weights, self.critic_weights = (list(x.parameters()) for x in self.online.children())
+        lr = torch.tensor(args.learning_rate, device=device)
         # One Adam serves both networks: a step passes over the weights that have no gradient.
         self.optimizer = torch.optim.Adam(self.weights, lr, fused=True, capturable=args.cuda_graphs)
 
@@ -405,23 +406,34 @@ class Agent:
         obs = self.normalizer(batch.obs)
         return -self.online.q(obs, self.online.mu(obs)).mean()
 
+    def critic_gradients(self, batch: Batch) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
+        loss, q_values = self.loss(batch)
+        return torch.autograd.grad(loss, self.critic_weights), {"qf1_loss": loss.detach(), "qf1_values": q_values}
+
+    def actor_gradients(self, batch: Batch) -> tuple[tuple[Tensor, ...], Tensor]:
+        loss = self.actor_loss(batch)
+        return torch.autograd.grad(loss, self.actor_weights), loss.detach()  # none for the critic's own weights
+
+    def descend(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = gradient.contiguous()  # fused Adam ignores strides
+        self.optimizer.step()
+        for weight in weights:
+            weight.grad = None
+
     def update(self, batch: Batch) -> dict[str, Tensor]:
         """One step of the critic."""
-        loss, q_values = self.loss(batch)
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
-        return {"qf1_loss": loss.detach(), "qf1_values": q_values}
+        gradients, losses = self.critic_gradients(batch)
+        self.descend(self.critic_weights, gradients)
+        return losses
 
     def update_actor(self, batch: Batch) -> Tensor:
         """One step of the actor, and of both targets."""
-        loss = self.actor_loss(batch)
-        self.optimizer.zero_grad()
-        loss.backward(inputs=self.actor_weights)  # through the critic, without the gradients of its weights
-        self.optimizer.step()
+        gradients, loss = self.actor_gradients(batch)
+        self.descend(self.actor_weights, gradients)
         with torch.no_grad():
             torch._foreach_lerp_(self.target_weights, self.weights, self.args.tau)
-        return loss.detach()
+        return loss
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name).state_dict() for name in ("online", "target", "normalizer", "optimizer")}
@@ -773,7 +785,9 @@ def train(args: Args) -> dict[str, Any]:
     if folder and (path := Path(folder, "replay.pt")).exists():
         buffer.load_state_dict(load(path, "delete it to resume without", mmap=True))
     if args.compile:
-        agent.loss, agent.actor_loss = torch.compile(agent.loss), torch.compile(agent.actor_loss)  # type: ignore[method-assign]
+        torch._dynamo.config.trace_autograd_ops = True  # so that a loss and its gradient are one graph
+        for name in ("critic_gradients", "actor_gradients"):
+            setattr(agent, name, torch.compile(getattr(agent, name), options={"cpp_wrapper": device.type == "cpu"}))
     update, update_actor, policy = agent.update, agent.update_actor, agent.policy()
     if args.cuda_graphs:
         graphed = importlib.import_module("tensordict.nn").CudaGraphModule

@@ -256,7 +256,8 @@ def test_a_compiled_run_matches_and_loads_without_compiling(script, train, spy):
     compiles = spy(torch, "compile")
     for name, flag in (("eager", ""), ("compiled", "--compile")):
         train(f"{tiny(script)} --total-timesteps 80 --log-frequency 20 --run-dir {name} {flag}")
-    assert [function.__name__ for (function,) in compiles].count("loss") == 1
+    compiled_part = "critic_gradients" if script.__name__ == "ddpg_continuous" else "loss"
+    assert [function.__name__ for (function,) in compiles].count(compiled_part) == 1
     compiled, eager = (column(name, "progress", main_loss(script)) for name in ("compiled", "eager"))
     assert compiled == pytest.approx(eager, rel=1e-4)
     torch.testing.assert_close(checkpoint("compiled")["agent"]["online"], checkpoint("eager")["agent"]["online"])
