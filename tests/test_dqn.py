@@ -154,7 +154,7 @@ def test_the_loop_weights_each_row_and_feeds_its_error_back(script, train, spy):
 
 def test_a_nan_reward_under_priorities_is_reported(script, train):
     with pytest.raises(script.UsageError, match="not finite"):
-        train(f"{counter(script, nan_at=5)} --prioritized --total-timesteps 200 --run-dir run")
+        train(f"{counter(script, odd=[5, 'nan'])} --prioritized --total-timesteps 200 --run-dir run")
     assert checkpoint("run")["counters"]["step"] == 0
 
 
