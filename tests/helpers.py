@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ import torch
 ROOT = Path(__file__).parent.parent
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*.py"))
 CPU = torch.device("cpu")
+STAND_IN = ROOT / "tests/stand_in.py"
 
 
 def is_atari(script):
@@ -95,3 +97,17 @@ def start(script, flags, **options):
     env = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | options.pop("env", {})
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
     return subprocess.Popen([sys.executable, script.__file__, *flags], env=env, **options)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+
+
+def start_tool(name, flags):
+    """A program of benchmark_scripts/ as a real process, in a process group of its own as in a terminal."""
+    command = [sys.executable, ROOT / "benchmark_scripts" / f"{name}.py", *flags.split()]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "process_group": 0}
+    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}, **options)

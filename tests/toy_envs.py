@@ -1,5 +1,7 @@
 """Environments whose every number is known in advance. Importing the module registers them."""
 
+import time
+from pathlib import Path
 from typing import ClassVar
 
 import gymnasium as gym
@@ -47,6 +49,14 @@ class Counter(gym.Env):
         self.obs[1] += 1
         over = bool(self.obs[1] == self.length)
         return self.obs, reward, over and self.ending == "terminated", over and self.ending == "truncated", {}
+
+
+class Gated(Counter):
+    """Crawls until the file `gate` exists, so that a test has time to interrupt it."""
+
+    def step(self, action):
+        time.sleep(0 if Path("gate").exists() else 0.1)
+        return super().step(action)
 
 
 class Cue(gym.Env):
@@ -141,6 +151,7 @@ class ScriptedEmulator:
 
 
 gym.register("Counter-v0", Counter, disable_env_checker=True)
+gym.register("Gated-v0", Gated, disable_env_checker=True)
 gym.register("Cue-v0", Cue)
 gym.register("Recall-v0", Recall)
 gym.register("Nested-v0", Nested, disable_env_checker=True)
