@@ -180,7 +180,7 @@ class RequireFinite(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         obs, reward, *rest = self.env.step(action)
-        if np.size(reward) != 1:
+        if np.asarray(reward).size != 1:
             raise UsageError(f"the reward {reward} is not one number; mend the environment {self.unwrapped}")
         self.check(obs, reward)
         return obs, np.asarray(reward).item(), *rest

@@ -270,7 +270,7 @@ class RequireFinite(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         obs, reward, *rest = self.env.step(action)
-        if np.size(reward) != 1:
+        if np.asarray(reward).size != 1:
             raise UsageError(f"the reward {reward} is not one number; mend the environment {self.unwrapped}")
         self.check(obs, reward)
         return obs, np.asarray(reward).item(), *rest
@@ -602,7 +602,7 @@ class TwinCritic(nn.Module):
         return self.scale * q
 
 
-class ActorCritic(nn.Module):
+class SoftActorCritic(nn.Module):
     def __init__(self, args: Args, parts: dict[str, Any], num_actions: int):
         super().__init__()
         self.critic = TwinCritic(args, parts, num_actions)
@@ -670,7 +670,7 @@ class Agent:
 
     def __init__(self, args: Args, parts: dict[str, Any], num_actions: int, device: torch.device):
         self.args, self.num_actions, self.device = args, num_actions, device
-        self.online = ActorCritic(args, parts, num_actions)
+        self.online = SoftActorCritic(args, parts, num_actions)
         self.target = copy.deepcopy(self.online.critic).requires_grad_(False).to(device)
         # These two are tensors, so that a CUDA graph sees them change.
         lr, self.target_entropy = (torch.tensor(x, device=device) for x in (args.learning_rate, args.target_entropy))

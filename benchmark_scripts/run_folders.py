@@ -37,7 +37,7 @@ class Record:
         self.finished = self.result is not None
         self.status = "finished" if self.finished else "unfinished" if self.folder.exists() else "not started"
         last = self.episodes[-1, :2] if len(self.episodes) else (0, 0.0)
-        self.steps, self.seconds = (self.result["steps"], self.result["seconds"]) if self.result else last
+        self.steps, self.seconds = map(float, (self.result["steps"], self.result["seconds"]) if self.result else last)
         self.evaluation = (self.result or {}).get("eval_mean")
         self.training = float(self.episodes[-10:, 2].mean()) if len(self.episodes) else math.nan
         self.score = self.training if self.evaluation is None else self.evaluation

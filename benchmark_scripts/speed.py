@@ -93,10 +93,13 @@ def throughput(
     if steps <= 0 or steps % 1024 or rounds <= 0:
         sys.exit("error: --steps must be a positive multiple of 1024, and --rounds positive")
     for algorithm in algorithms:
-        contenders = {"peer": f"--num-envs {1 if algorithm == 'ddpg' else 8}"}
-        if algorithm in ("qrdqn", "dqn"):
-            contenders = {"peer": "--num-envs 1", "peer 8 envs": "--num-envs 8"}
+        envs = 4 if algorithm == "ddpg" else 8
+        contenders = {"peer": "--num-envs 1", f"peer {envs} envs": f"--num-envs {envs}"}
+        if algorithm == "ppo":
+            contenders = {"peer": f"--num-envs {envs}"}
         contenders["ours fp32"] = "--precision fp32"
+        if algorithm == "ddpg":
+            contenders["ours fp32 compiled"] = "--precision fp32 --compile"
         if device != "cpu" or torch.cpu.get_capabilities().get("avx512_bf16"):
             contenders["ours bf16"] = "--precision bf16"
         if device != "cpu":
@@ -110,7 +113,7 @@ def throughput(
         speeds = {name: [row["steps_per_second"] for row in rows if row["name"] == name] for name in contenders}
         for name, values in speeds.items():
             ratio = statistics.median(x / peer for x, peer in zip(values, speeds["peer"], strict=True))
-            print(f"{algorithm:6} {name:17} {statistics.median(values):7.1f} steps/s  {ratio:.2f}x", flush=True)
+            print(f"{algorithm:6} {name:18} {statistics.median(values):7.1f} steps/s  {ratio:.2f}x", flush=True)
 
 
 def memory(

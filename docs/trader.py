@@ -40,4 +40,4 @@ class Trader(gym.Env):
         return self.observe(), reward, False, False, {}  # the market never ends: only the time limit stops an episode
 
 
-gym.register("Trader-v0", Trader, max_episode_steps=100)
+gym.register("Trader-v0", f"{__name__}:Trader", max_episode_steps=100)

@@ -101,7 +101,7 @@ def test_grey_images_and_deep_grids_get_convolutions(script, train, spy, monkeyp
     monkeypatch.setattr(
         gym, "make", lambda *x, **y: gym.wrappers.TransformObservation(make(*x, **y), lambda _: space.sample(), space)
     )
-    assert train(f"{tiny(script)} --total-timesteps 8")["updates"] == 2
+    assert train(f"{tiny(script)} --env-id CartPole-v1 --total-timesteps 8")["updates"] == 2
     assert convs[0][1].shape[1:] == seen
 
 
