@@ -73,7 +73,14 @@ class Args:
     """Train, resume or evaluate DDPG. A step is one action in one environment; periods count all environments."""
 
     algorithm: ClassVar[str] = "ddpg_continuous"  # a checkpoint opens only in a script of the same algorithm
-    by_task: ClassVar[dict[tuple[str, str], dict[str, Any]]] = {}  # (preset, env id): the defaults that differ there
+    by_task: ClassVar[dict[tuple[str, str], dict[str, Any]]] = {  # (preset, env id): the defaults that differ there
+        ("fast", "MountainCarContinuous-v0"): {
+            "noise": "ou",
+            "ou_theta": 0.02,
+            "exploration_noise": 0.15,
+            "gamma": 0.995,
+        },
+    }
 
     total_timesteps: Count = 1_000_000  # steps to train for
     learning_rate: float = 3e-4  # Adam's step size, for the actor and the critic
@@ -145,7 +152,7 @@ PRESETS = {
     "reference": Args(),
     "fast": Args(
         preset="fast", total_timesteps=20_000, learning_rate=1e-3, gamma=0.98, tau=0.02, batch_size=128,
-        learning_starts=1_000, hidden_sizes=(128, 128), layer_norm=True, normalize_obs=True,
+        learning_starts=1_000, train_frequency=2, hidden_sizes=(128, 128), normalize_obs=True,
     ),
 }
 # fmt: on

@@ -41,6 +41,8 @@ TASKS = {
     "cartpole_v": Task("--env-id CartPole-V", 195, 500),
     "cartpole_v_none": Task("--env-id CartPole-V --memory none", 195, 500),
     "cartpole_v_fast": Task("--env-id CartPole-V --preset fast", 195, 1_000),
+    "cartpole_p_fast": Task("--env-id CartPole-P --preset fast", 195, 1_000),
+    "cartpole_p_none": Task("--env-id CartPole-P --preset fast --memory none", 195, 1_000),
     "cartpole_none": Task(f"{CAPPED_CARTPOLE} --memory none", 195, 500),
     "lander_none": Task("--env-id LunarLander-v3 --memory none --preset fast", 200, 10_000),
     "lander_v": Task("--env-id LunarLander-V --preset fast", 200, 10_000),
