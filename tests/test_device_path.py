@@ -262,3 +262,11 @@ def test_a_compiled_run_matches_and_loads_without_compiling(script, train, spy):
     assert compiled == pytest.approx(eager, rel=1e-4)
     torch.testing.assert_close(checkpoint("compiled")["agent"]["online"], checkpoint("eager")["agent"]["online"])
     assert train("--resume compiled --no-compile --total-timesteps 100")["updates"] == 25
+
+
+def test_denormal_floats_count_as_zero(script):
+    torch.set_flush_denormal(False)
+    denormal = torch.tensor(1e-40)
+    assert (denormal * 1e30).item() > 0
+    script.set_up_machine(script.Args(device="cpu", threads=1), atari=False)
+    assert (denormal * 1e30).item() == 0

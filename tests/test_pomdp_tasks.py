@@ -133,3 +133,13 @@ def test_minigrid_without_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "minigrid", None)
     with pytest.raises(sacd.UsageError, match="pip install minigrid"):
         sacd.pomdp_protocol(sacd.Args(env_id="MiniGrid-LavaCrossingS9N1-v0"))
+
+
+def test_a_rule_without_memory_balances_cartpole_v():
+    env = sacd.make_pomdp(sacd.Args(env_id="CartPole-V"))
+    for seed in range(20):
+        row, _ = env.reset(seed=seed)
+        for _ in range(200):
+            cart, pole = row["observation"]
+            row, _, terminated, _, _ = env.step(int(pole + 0.3 * cart > 0))
+            assert not terminated
