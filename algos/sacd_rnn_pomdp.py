@@ -83,6 +83,7 @@ BY_TASK: dict[tuple[str, str], dict[str, Any]] = {
                                     "gamma": 0.99, "alpha": 0.1, "embedding_size": 100},
     ("fast", "LunarLander-V"): FAST_LANDER,
     ("fast", "LunarLander-P"): FAST_LANDER,
+    # A small replay forgets the early crashes, which otherwise keep the lander hovering.
     ("fast", "LunarLander-v3"): {"total_timesteps": 300_000, "buffer_size": 20_000, "train_frequency": 8,
                                  "learning_rate": 2e-3, "anneal_lr": True, "muon": False, "huber": 2.0,
                                  "initial_alpha": 0.1, "final_entropy": 0.1, "hidden_sizes": (128, 128),
