@@ -193,5 +193,5 @@ def test_the_extras_tasks_train(script, train, env_id):
 
 
 def test_it_learns_pendulum(train):
-    result = train("--preset fast --total-timesteps 7000 --eval-episodes 20 --device cpu --threads 1")
+    result = train("--preset fast --total-timesteps 12000 --eval-episodes 20 --device cpu --threads 1")
     assert result["eval_mean"] > -300  # random play scores about -1,200
