@@ -134,7 +134,7 @@ def command_line(script: Path, task: str, seeds: list[int], flags: str, settings
 
     A copy of a script that has lost `parse_args` or `set_up_machine` is checked only as far as it can be.
     """
-    words = [*shlex.split(flags), *as_flags(settings)]
+    words = [*shlex.split(flags.replace("\xa0", " ")), *as_flags(settings)]  # web pages have no-break spaces
     for word in words:
         if (flag := word.split("=")[0].replace("_", "-")) in SET_ELSEWHERE:
             raise ValueError(f"leave out {flag}: that is up to {SET_ELSEWHERE[flag]}")

@@ -74,7 +74,7 @@ class Job:
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, **deaf)  # type: ignore[call-overload]
             self.pid = process.pid
             process.returncode = status = self.wait()
-            if status < 0:
+            if status < 0 and status != -signal.SIGTERM:  # that is how a run is stopped, also one that has just saved
                 print(f"killed by {signal.Signals(-status).name}", file=log)
         if status:  # an exception would leave a result behind, which submitit cannot replace after a requeue
             sys.exit(1)

@@ -32,7 +32,8 @@ for step in range(int((folder / "checkpoint.pt").read_text()), 10):
         if stops:
             (folder / "checkpoint.pt").write_text(str(step))
             (folder / "replay.pt").touch()
-            sys.exit(143)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a repeated signal meets a script that is shutting down
+            signal.raise_signal(signal.SIGTERM)
         (folder / "waiting").touch()
         time.sleep(0.02)
     with (folder / "episodes.csv").open("a") as file:

@@ -39,7 +39,7 @@ def test_the_grid_is_every_combination():
 def test_a_file_saved_on_windows_with_a_copied_script(encoding):
     Path("mine/code").mkdir(parents=True)
     shutil.copy(ROOT / "algos/dqn_atari.py", "mine/code/idea.py")
-    text = "# café\n" + RUNS.replace('"dqn_atari"', r"'code\idea.py'") + 'flags = """\n--gamma 0.5\n--dueling"""\n'
+    text = "# café\n" + RUNS.replace('"dqn_atari"', r"'code\idea.py'") + 'flags = """\n--gamma\xa00.5\n--dueling"""\n'
     Path("mine/x.toml").write_text(text, encoding, newline="\r\n")
     (run,) = planned(Path("mine/x.toml"))
     assert run.script == Path("mine/code/idea.py").resolve()

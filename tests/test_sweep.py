@@ -36,6 +36,13 @@ def test_a_failed_run_is_named_and_the_others_go_on_and_are_not_run_twice(capsys
     assert Path("out/a_score_2/T/seed1.log").read_text().count("$ ") == 1
 
 
+def test_a_run_that_the_system_kills_is_reported_as_killed():
+    Path("hungry.py").write_text("import os\nos.kill(os.getpid(), 9)\n")
+    Path("x.toml").write_text("[[runs]]\nscript = 'hungry.py'\ntasks = ['T']")
+    with pytest.raises(SystemExit, match="killed by SIGKILL"):
+        sweep.sweep(Path("x.toml"), Path("out"))
+
+
 def test_workers_have_their_own_cores_and_share_the_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
     monkeypatch.setattr(workers, "usable_cpus", lambda: [0, 1, 2, 3, 8, 9, 10])
@@ -66,6 +73,7 @@ def test_a_stopped_sweep_saves_and_the_same_command_resumes(number, send):
             send(process.pid, number)
         assert "Traceback" not in process.communicate(timeout=60)[0] and process.returncode == 128 + number
     assert (run / "replay.pt").exists() and not Path("out/a/T/seed2").exists()
+    assert "killed" not in Path("out/a/T/seed1.log").read_text()
     Path("gate").touch()
     sweep.sweep(file, Path("out"))
     assert column(run, "episodes", "step") == list(range(1, 11))
