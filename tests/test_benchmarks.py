@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+import cartpole_peer
 import figures
 import imageio.v3 as imageio
 import numpy as np
-import cartpole_peer
 import pomdp
 import pytest
 import speed
