@@ -117,15 +117,3 @@ def test_dueling_centres_the_advantages_of_each_quantile():
     nn.init.zeros_(network.head.weight)
     network.head.bias.data = tensor([10.0, 20, 30, 1, 2, 3, 3, 6, 9])
     assert network(torch.ones(1, 1, 1)).tolist() == [[[9, 18, 27], [11, 22, 33]]]
-
-
-def test_the_target_is_a_separate_network():
-    agent = Agent(Args(), [1, 2], 2, CPU)
-    batch = Batch(torch.randn(4, 1, 2), tensor([0, 1, 0, 1]), torch.ones(4), torch.randn(4, 1, 2), torch.ones(4))
-    for _ in range(2):
-        before = agent.target(batch.obs)
-        torch.testing.assert_close(agent.online(batch.obs), before, rtol=0, atol=0)
-        agent.update(batch)
-        assert torch.equal(agent.target(batch.obs), before)
-        assert not torch.equal(agent.online(batch.obs), before)
-        agent.sync_target()

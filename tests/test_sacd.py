@@ -122,6 +122,8 @@ def test_losses_and_gradients_equal_a_slow_loop(episodes, memory, extras, groupe
     agent = make_agent(memory=memory, **extras)
     slow, (buffer, windows) = copy.deepcopy(agent), everything(agent, episodes)
     groups = [windows[:2], windows[2:]] if grouped else [windows]
+    for weight in agent.online.parameters():
+        weight.grad = torch.ones_like(weight)  # as if left by an earlier update
     metrics = agent.update(*(buffer.gather(group, group[:, -1].max(), CPU) for group in groups))
     (expected := slow_losses(slow, episodes)).sum().backward()
     assert [metrics["qf_loss"].item(), metrics["actor_loss"].item()] == pytest.approx(expected[:2].tolist(), rel=1e-5)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from helpers import CPU, column, counter, is_ddpg, off_policy
 
 PERIODS = "--total-timesteps 1200 --train-frequency 4 --target-network-frequency 50 --run-dir run"
@@ -16,6 +17,19 @@ def test_periods_ignore_the_number_of_environments(script, train, interrupted, s
         interrupted(f"{counter(script)} {PERIODS} --num-envs {num_envs}", 530)
     result = train("--resume run" if resumed else f"{counter(script)} {PERIODS} --num-envs {num_envs}")
     assert (result["steps"], result["updates"], len(updates), len(copies)) == (1200, 300, 300, 24)
+
+
+@pytest.mark.dqns
+def test_the_target_is_a_separate_network_until_it_is_copied(script):
+    agent, obs = script.Agent(script.Args(), [1, 2], 2, CPU), torch.randn(4, 1, 2)
+    batch = script.Batch(obs, torch.tensor([0, 1, 0, 1]), torch.ones(4), torch.randn(4, 1, 2), torch.ones(4))
+    for _ in range(2):
+        before = agent.online(obs)
+        agent.update(batch)
+        after = agent.online(obs)
+        assert torch.equal(agent.target(obs), before) and not torch.equal(after, before)
+        agent.sync_target()
+        assert torch.equal(agent.target(obs), after)
 
 
 @pytest.mark.scripts("sacd_rnn_pomdp", "ddpg_continuous")

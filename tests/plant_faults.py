@@ -1,0 +1,138 @@
+"""Check the tests: plant classic faults in a copy of the scripts, one at a time, and see that a test fails for each.
+
+python tests/plant_faults.py            every fault
+python tests/plant_faults.py epsilon    those with that word in their name
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from helpers import ROOT
+
+
+class Fault(NamedTuple):
+    name: str
+    scripts: str  # each gets the fault in turn; those joined by + get it together, in a definition that they share
+    right: str  # occurs once in each of them
+    wrong: str
+    test: str  # a part of the name of the test that must fail
+
+
+ATARI, DQNS = "dqn_atari qrdqn_atari ppo_atari", "dqn_atari qrdqn_atari"
+ALL_ATARI, BOTH_DQNS = ATARI.replace(" ", "+"), DQNS.replace(" ", "+")
+PPO, DDPG, SAC = "ppo_atari", "ddpg_continuous", "sacd_rnn_pomdp"
+# fmt: off
+FAULTS = [
+    Fault("pixels scaled twice", ALL_ATARI,
+          "x.mul_(self.scale)", "x.mul_(self.scale / 255)", "white_reaches"),
+    Fault("a clipped score in the log", ALL_ATARI,
+          "self.scores += reward", "self.scores += np.sign(reward)", "the_log_gets_the_true_score"),
+    Fault("a lost life ignored", ALL_ATARI,
+          "terminated | lost_life", "terminated", "breakout_plays_five_lives"),
+    Fault("a transition into the next episode", ALL_ATARI,
+          'next_obs[i] = info["final_obs"][i]', "pass", "only_real_transitions"),
+    Fault("a time limit as death", BOTH_DQNS,
+          '~data["terminated"][last]', '~(data["terminated"] | data["truncated"])[last]', "first_target_of_a_run"),
+    Fault("a time limit as death", PPO,
+          "next_value * ~terminated", "next_value * ~(terminated | truncated)", "advantages_where"),
+    Fault("a time limit as death", DDPG,
+          "[s.terminated]]", "[s.terminated or s.truncated]]", "a_time_limit_bootstraps"),
+    Fault("a time limit as death", SAC,
+          "action, reward, terminated), reward", "action, reward, terminated or truncated), reward", "is_not_death"),
+    Fault("n-step returns across an end", BOTH_DQNS,
+          "gamma**ahead * within", "gamma**ahead", "every_index_equals"),
+    Fault("a flipped quantile sign", "qrdqn_atari",
+          "torch.where(y < z,", "torch.where(y > z,", "worked_example"),
+    Fault("a flipped quantile sign in the sorted loss", "qrdqn_atari",
+          "(1 - tau) * over + tau * under", "tau * over + (1 - tau) * under", "equal_the_plain_formula"),
+    Fault("a target never copied", DQNS,
+          "    agent.sync_target()", "    pass", "periods_ignore"),
+    Fault("a target copied the wrong way", DQNS,
+          "self.target.load_state_dict(self.online.state_dict())",
+          "self.online.load_state_dict(self.target.state_dict())", "until_it_is_copied"),
+    Fault("a target never moved", DDPG,
+          "self.weights, self.args.tau)", "self.weights, 0.0)", "each_step_moves_only"),
+    Fault("a target never moved", SAC,
+          "self.critics[1], self.args.tau)", "self.critics[1], 0.0)", "the_target_follows_by_tau"),
+    Fault("a stuck epsilon", DQNS,
+          "envs.obs, epsilon, rng))", "envs.obs, args.start_e, rng))", "epsilon_falls_linearly"),
+    Fault("a stuck learning rate", f"{ATARI} {SAC}",
+          '["lr"].fill_(learning_rate)', '["lr"].fill_(args.learning_rate)', "the_learning_rate_that_adam_sees"),
+    Fault("gradients never cleared", DQNS,
+          "self.online.zero_grad()", "pass", "value_updates_in_lockstep"),
+    Fault("gradients never cleared", PPO,
+          "self.online.zero_grad()", "pass", "ppo_updates_in_lockstep"),
+    Fault("gradients never cleared", SAC,
+          "self.online.zero_grad()", "pass", "equal_a_slow_loop"),
+    Fault("priority weights dropped", "dqn_atari",
+          "td_loss(q, targets, weight,", "td_loss(q, targets, None,", "the_loop_weights_each_row"),
+    Fault("an ignored mask", SAC,
+          "(x * mask).sum()", "x.sum()", "garbage_in_the_padding"),
+    Fault("an ignored mask", PPO,
+          "masked_mean(x, batch.chosen) for", "x.mean() for", "forced_rows_train"),
+    Fault("advantages across an end", PPO,
+          "lam * ~(terminated | truncated)", "lam * ~terminated", "advantages_where"),
+    Fault("entropy punished", PPO,
+          "- args.ent_coef *", "+ args.ent_coef *", "ppo_updates_in_lockstep"),
+    Fault("memory that outlives its episode", SAC,
+          'rows["action"][:, None] >= 0', 'rows["action"][:, None] >= -1', "forgets_the_last_episode"),
+    Fault("a temperature that runs away", SAC,
+          "(entropy.detach() - target)", "(target - entropy.detach())", "the_temperature_moves"),
+    Fault("an actor that minimises", DDPG,
+          "return -self.online.q(", "return self.online.q(", "real_loop_in_lockstep"),
+    Fault("symmetric bounds assumed", DDPG,
+          "low + (action.reshape(low.shape) + 1) / 2 * (high - low)", "action.reshape(low.shape) * high",
+          "noise_is_scaled_to_the_bounds"),
+]
+# fmt: on
+
+
+def catchers(fault):
+    """The ids of the tests whose names hold `fault.test`."""
+    pattern, files = re.compile(rf"^def (test_\w*{fault.test}\w*)", re.MULTILINE), sorted(ROOT.glob("tests/test_*.py"))
+    return [f"tests/{file.name}::{name}" for file in files for name in pattern.findall(file.read_text())]
+
+
+def first_failure(copy, tests):
+    """pytest's line for the first of `tests` that fails, or None."""
+    shutil.rmtree(copy / "algos/__pycache__", ignore_errors=True)  # an edit of the same size and second goes unnoticed
+    command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", "-rf", *tests]
+    done = subprocess.run(command, cwd=copy, capture_output=True, text=True, env=os.environ | {"COLUMNS": "200"})
+    failures = [line.removeprefix("FAILED ") for line in done.stdout.splitlines() if line.startswith("FAILED ")]
+    if done.returncode and not failures:
+        sys.exit(f"error: pytest could not run {tests}:\n{done.stdout}{done.stderr}")
+    return failures[0] if failures else None
+
+
+def count_missed(faults):
+    missed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder)
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        for name in ("algos", "tests"):
+            shutil.copytree(ROOT / name, copy / name)
+        if failure := first_failure(copy, sorted({test for fault in faults for test in catchers(fault)})):
+            sys.exit(f"error: a test fails without any fault: {failure}")
+        for fault in faults:
+            for group in fault.scripts.split():
+                for script in group.split("+"):
+                    path = copy / "algos" / f"{script}.py"
+                    path.write_text(path.read_text().replace(fault.right, fault.wrong))
+                failure = first_failure(copy, catchers(fault))
+                shutil.copytree(ROOT / "algos", copy / "algos", dirs_exist_ok=True)
+                print(f"{fault.name}, {group}: {failure or 'MISSED'}", flush=True)
+                missed += failure is None
+    return missed
+
+
+if __name__ == "__main__":
+    chosen = [fault for fault in FAULTS if " ".join(sys.argv[1:]) in fault.name]
+    if not chosen:
+        sys.exit("error: no fault has that in its name")
+    sys.exit(count_missed(chosen) > 0)
