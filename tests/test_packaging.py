@@ -52,7 +52,8 @@ def test_the_installed_commands_train(tmp_path, source):
             run(*git, *words)
         target = f"git+{project.as_uri()}"
     run(*pip, "install", *offline, "--target", "site", target)
-    for name in SCRIPTS:
+    assert {path.name for path in Path("site/bin").iterdir()} == set(SCRIPTS)
+    for name in SCRIPTS if source == "wheel" else SCRIPTS[:1]:  # pip builds the same wheel from git
         assert_trains(importlib.import_module(name), f"site/bin/{name}", PYTHONPATH="site")
 
 

@@ -4,7 +4,6 @@ import errno
 import math
 import shlex
 import signal
-import subprocess
 import time
 from pathlib import Path
 
@@ -140,7 +139,7 @@ def test_a_real_process_is_stopped_and_resumed(script, train, capsys, number):
     else:
         command = shlex.split(out.split("Continue with: ")[1])
         assert command[:2] == process.args[:2]
-        assert start(script, [*command[2:], "--total-timesteps", str(total)], stdout=subprocess.DEVNULL).wait() == 0
+        train(f"{shlex.join(command[2:])} --total-timesteps {total}")
     assert table("run", "progress")[-1]["updates"] == (total - warm_up - warm_up * killed) // 4
     assert column("run", "progress", "step") == list(range(50, total + 1, 50))
     episodes = column("run", "episodes", "step")

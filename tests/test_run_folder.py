@@ -100,13 +100,15 @@ def test_the_banner_and_plain_progress_lines(script, train, capsys):
 def test_a_terminal_gets_one_bar(script):
     reader, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
-    process = start(script, shlex.split(f"{counter(script)} --total-timesteps 6000"), stderr=terminal)
+    process = start(
+        script, shlex.split(f"{counter(script)} --total-timesteps 600 --log-frequency 100"), stderr=terminal
+    )
     os.close(terminal)
     shown = b""
     with suppress(OSError):
         while chunk := os.read(reader, 4096):
             shown += chunk
-    assert b"6000/6000" in shown and b"return 3.0" in shown
+    assert b"600/600" in shown and b"return 3.0" in shown
     assert "steps/s" not in process.communicate()[0]
 
 
