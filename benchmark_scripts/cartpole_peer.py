@@ -21,7 +21,7 @@ def main(seeds: tuple[int, ...] = (1, 2, 3, 4, 5), total_timesteps: int = 50_000
             learning_starts=1_000,
             train_freq=256,
             gradient_steps=128,
-            target_update_interval=10,
+            target_update_interval=10,  # once between bursts of updates, like our 256
             exploration_fraction=0.16,
             exploration_final_eps=0.04,
             policy_kwargs={"net_arch": [256, 256], "n_quantiles": 10},
