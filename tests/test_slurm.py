@@ -51,9 +51,9 @@ def test_an_array_saves_at_its_time_limit_and_at_a_preemption_and_resumes(cluste
         return (run / "episodes.csv").exists() and (run / "episodes.csv").read_text().count("\n") > step // 3 + 5
 
     def saved_and_requeued(job):
+        """Slurm restarts the job once its old credential has expired. Any sooner, and the node may refuse it."""
         wait_until(lambda: slurm(f"squeue --noheader --jobs {job} --format %t") == "PD")
         assert (run / "replay.pt").exists()
-        slurm(f"scontrol update JobId={job} StartTime=now")
         return checkpoint(run)["counters"]["step"]
 
     with start_tool("sweep", "x.toml --out out --slurm") as process:
