@@ -14,8 +14,9 @@ FAMILIES = {"atari": is_atari, "dqns": is_dqn, "off_policy": off_policy}
 
 
 def pytest_generate_tests(metafunc):
-    """A test that needs `script` runs on every script, unless a mark narrows them."""
-    if "script" in metafunc.fixturenames:
+    """A test that needs `script` runs on every script, unless a mark narrows or lists them."""
+    listed = any("script" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "script" in metafunc.fixturenames and not listed:
         names = SCRIPTS
         for mark in metafunc.definition.iter_markers():
             if mark.name == "scripts":

@@ -53,8 +53,11 @@ def test_the_installed_commands_train(tmp_path, source):
         target = f"git+{project.as_uri()}"
     run(*pip, "install", *offline, "--target", "site", target)
     assert {path.name for path in Path("site/bin").iterdir()} == set(SCRIPTS)
-    for name in SCRIPTS if source == "wheel" else SCRIPTS[:1]:  # pip builds the same wheel from git
-        assert_trains(importlib.import_module(name), f"site/bin/{name}", PYTHONPATH="site")
+    for name in SCRIPTS:  # so each does what its lone copy does
+        assert f"from onefile_rl.{name} import main" in Path("site/bin", name).read_text()
+        assert Path(f"site/onefile_rl/{name}.py").read_bytes() == (ROOT / f"algos/{name}.py").read_bytes()
+    name = "qrdqn_atari" if source == "wheel" else "ddpg_continuous"
+    assert_trains(importlib.import_module(name), f"site/bin/{name}", PYTHONPATH="site")
 
 
 def test_a_script_imports_nothing_of_ours(script):

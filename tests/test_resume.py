@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    SCRIPTS,
     checkpoint,
     column,
     counter,
@@ -112,7 +113,12 @@ def wait_for_step(process, step):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
+@pytest.mark.parametrize(  # the handlers are the same text in all five, and `interrupted` tests each one's loop
+    ("script", "number"),
+    [*((name, signal.SIGKILL) for name in SCRIPTS), ("dqn_atari", signal.SIGTERM), ("ppo_atari", signal.SIGINT)],
+    indirect=["script"],
+    ids=lambda x: getattr(x, "name", x),
+)
 def test_a_real_process_is_stopped_and_resumed(script, train, capsys, number):
     flags = f"{counter(script)} --total-timesteps 1e7 --log-frequency 50 --checkpoint-frequency 1000"
     warm_up = 40 * off_policy(script)

@@ -15,6 +15,7 @@ def test_one_seed_gives_one_agent_with_or_without_evaluations(script, train, oth
     task = tiny(script) + " --preset fast --num-envs 2" * other_task
     if other_task and is_atari(script):
         task = f"{tiny_atari(script)} --env-id ALE/Breakout-v5 --num-envs 2"
+        task += """ --env-kwargs '{"max_num_frames_per_episode": 400}'"""
     for name, flags in {
         "plain": "",
         "evaluated": "--eval-frequency 100 --eval-episodes 1",
