@@ -34,6 +34,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -140,14 +141,12 @@ class Args:
     def __post_init__(self) -> None:
         sizes = "total_timesteps n_step batch_size train_frequency gradient_steps num_envs frame_size"
         periods = "target_network_frequency checkpoint_frequency log_frequency"
-        probabilities = (
-            "gamma start_e end_e exploration_fraction eval_epsilon sticky_actions priority_alpha priority_beta"
-        )
+        amounts = "weight_decay learning_starts eval_episodes eval_frequency"
+        shares = "gamma start_e end_e exploration_fraction eval_epsilon sticky_actions priority_alpha priority_beta"
         require(self, f"{sizes} {periods} learning_rate adam_eps", "above 0", lambda x: 0 < x < math.inf)
         require(self, "max_grad_norm", "above 0", lambda x: x is None or x > 0)
-        require(self, "weight_decay learning_starts", "0 or more", lambda x: 0 <= x < math.inf)
-        require(self, "eval_episodes eval_frequency", "0 or more", lambda x: x >= 0)
-        require(self, probabilities, "between 0 and 1", lambda x: x is None or 0 <= x <= 1)
+        require(self, amounts, "0 or more", lambda x: 0 <= x < math.inf)
+        require(self, shares, "between 0 and 1", lambda x: x is None or 0 <= x <= 1)
         require(self, "convs hidden_sizes", "positive numbers", lambda x: np.size(x) > 0 and np.min(x) > 0)
         require(self, "buffer_size", "at least --num-envs times --n-step", lambda x: x >= self.num_envs * self.n_step)
         require(self, "seed", "between 0 and 2**32 - 1", lambda x: 0 <= x < 2**32)
@@ -193,7 +192,10 @@ def env_protocol(args: Args) -> dict[str, Any]:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     if ":" in args.env_id and os.getcwd() not in sys.path:  # a module:Id may name a file in the working folder
         sys.path.append(os.getcwd())
-    with blame(f"cannot make {args.env_id}"), closing(gym.make(args.env_id, **args.env_kwargs)) as env:
+    with blame(f"cannot make {args.env_id}"), ExitStack() as opened:
+        env = opened.enter_context(gym.make(args.env_id, **args.env_kwargs))
+        if not isinstance(env.unwrapped, ale_py.AtariEnv):  # the wrappers in `make_env` may change its spaces
+            env = opened.enter_context(make_env(args, {"atari": False}))
         actions, spec = env.action_space, env.spec
         assert spec is not None
         if not isinstance(actions, gym.spaces.Discrete):
@@ -228,15 +230,20 @@ def env_protocol(args: Args) -> dict[str, Any]:
         }
 
 
+def one_number(reward: Any) -> float:
+    if np.asarray(reward).size != 1:
+        raise UsageError(f"the reward {reward} is not one number; mend the environment")
+    return np.asarray(reward).item()
+
+
 def make_env(args: Args, protocol: dict[str, Any], video: bool = False) -> gym.Env:
     """One environment with observations [K, ...]. Add your own wrappers here; Atari then needs --env-backend sb3."""
     kwargs = args.env_kwargs | ({"render_mode": "rgb_array"} if video else {})
     if not protocol["atari"]:
         env: gym.Env = gym.wrappers.FlattenObservation(gym.make(args.env_id, **kwargs))
-        env = gym.wrappers.ReshapeObservation(env, tuple(protocol["obs_shape"]))
-        return gym.wrappers.TransformObservation(
-            env, np.float32, gym.spaces.Box(-np.inf, np.inf, protocol["obs_shape"])
-        )
+        env = gym.wrappers.TransformReward(env, one_number)
+        space = gym.spaces.Box(-np.inf, np.inf, (1, gym.spaces.flatdim(env.observation_space)))
+        return gym.wrappers.TransformObservation(env, lambda obs: obs.astype(np.float32).reshape(1, -1), space)
     from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv, NoopResetEnv, WarpFrame  # slow to import
 
     kwargs["repeat_action_probability"] = protocol["sticky_actions"]
@@ -710,7 +717,10 @@ def blame(cause: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
-        raise UsageError(f"{cause}: {error}") from error
+        not_yours = __file__, sys.prefix, sys.base_prefix, "<"
+        yours = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(not_yours)]
+        place = f" ({type(error).__name__} at {yours[-1].filename}:{yours[-1].lineno})" if yours else ""
+        raise UsageError(f"{cause}: {error}{place}") from error
 
 
 def container_limit(name: str) -> list[int]:
@@ -848,17 +858,24 @@ class Run:
                 file.write("".join([header, "\n", *rows]).encode())
         self.board = exits.enter_context(SummaryWriter(folder, purge_step=counters.step + 1))
         self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=counters.step, disable=None, delay=1))
-        self.signals: list[int] = []  # Ctrl-C and SIGTERM are only noted, so that the loop stops between two steps
+        self.signals: list[int] = []
         with suppress(ValueError):  # only the main thread can have handlers
             for n in (signal.SIGINT, signal.SIGTERM):
-                exits.callback(signal.signal, n, signal.signal(n, lambda number, _: self.signals.append(number)))
+                exits.callback(signal.signal, n, signal.signal(n, self.note_signal))
+
+    def note_signal(self, number: int, _: object) -> None:
+        """The loop stops and saves between two steps. If a step hangs, a third Ctrl-C quits without saving."""
+        self.signals.append(number)
+        if self.signals.count(signal.SIGINT) >= 3:
+            raise KeyboardInterrupt
 
     def banner(self, protocol: dict[str, Any], device: torch.device, precision: str, buffer: str) -> None:
         args, cores = self.args, usable_cores(self.args)
         print(f"{args.algorithm} on {args.env_id}, preset {args.preset}: {device}, {precision}, cores: {cores}")
         print(f"protocol: {json.dumps(protocol)}\n{buffer}\nrun folder: {self.dir}")
         if device.type == "cpu" and args.preset == "reference":
-            print("The reference settings are slow on a CPU; --preset fast learns much sooner.")
+            sooner = "fast" if protocol.get("atari", True) else "classic"
+            print(f"The reference settings are slow on a CPU; --preset {sooner} learns much sooner.")
         if self.finished():
             print("The run has reached its end; to go on, raise --total-timesteps or --target-return (None drops it).")
 
@@ -984,7 +1001,7 @@ def parse_flags(argv: Sequence[str] | None, defaults: Args) -> Args:
     except SystemExit as stop:
         if not stop.code:  # --help
             raise
-        text = re.sub(r"\x1b\[[\d;]*m|^.*\n|[│─╰╯]", "", box.getvalue())  # tyro's message without its frame
+        text = re.sub(r"(?m)\x1b\[[\d;]*m|\A.*\n|[│─╰╯]|-{3,}|^[|+]|[|+]$", "", box.getvalue())  # drops tyro's frame
         raise UsageError(re.split("Got errors|Argument helptext|For full", text)[0] + "(see --help)") from None
 
 
@@ -1003,7 +1020,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     free += " eval_episodes eval_frequency eval_epsilon capture_video device precision threads split_cores"
     free += " compile cuda_graphs"
     if chosen.evaluate:
-        free += " seed sticky_actions env_backend"
+        free += " seed env_kwargs sticky_actions env_backend"
         saved = replace(saved, device="auto", compile=False, cuda_graphs=False, track=False, capture_video=False)
         saved = replace(saved, eval_episodes=saved.eval_episodes or Args.eval_episodes)
     args = parse_flags(argv, saved)

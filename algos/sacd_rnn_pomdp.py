@@ -34,6 +34,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stderr, suppress
@@ -125,7 +126,7 @@ class Args:
     default_windows: Count = 32  # where presets set the batch, so that --memory none keeps its 256 transitions
     learning_starts: Count = 1_000  # steps of random play before the first update
     train_frequency: Count = 1  # steps between updates
-    convs: tuple[tuple[int, int, int], ...] = ((8, 2, 1), (16, 2, 1))  # channels, kernel, stride; none flattens images
+    convs: tuple[tuple[int, int, int], ...] = ((8, 2, 1), (16, 2, 1))  # channels, kernel, stride; leave empty for none
     embedding_size: Count = 32  # units of each embedding of the observation
     hidden_sizes: tuple[int, ...] = (128, 128)  # units of each hidden layer of a head
     layer_norm: bool = False  # LayerNorm after each hidden layer of a head
@@ -259,6 +260,12 @@ def leaves(space: Any, value: Any, name: str = "observation") -> Iterator[tuple[
         raise UsageError(f"the {name} is {space}; only Box and discrete spaces work, alone or in Dicts and Tuples")
 
 
+def one_number(reward: Any) -> float:
+    if np.asarray(reward).size != 1:
+        raise UsageError(f"the reward {reward} is not one number; mend the environment")
+    return np.asarray(reward).item()
+
+
 class RequireFinite(gym.Wrapper):
     """Stops at a NaN or an infinity, and names it, before it can reach the replay."""
 
@@ -274,10 +281,8 @@ class RequireFinite(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         obs, reward, *rest = self.env.step(action)
-        if np.asarray(reward).size != 1:
-            raise UsageError(f"the reward {reward} is not one number; mend the environment {self.unwrapped}")
-        self.check(obs, reward)
-        return obs, np.asarray(reward).item(), *rest
+        self.check(obs, reward := one_number(reward))
+        return obs, reward, *rest
 
 
 Row = dict[str, Any]  # the arrays of an observation, and the "action", "reward" and "terminated" that came with it
@@ -518,7 +523,7 @@ class PartEncoder(nn.Module):
         super().__init__()
         self.classes, self.divisor, self.convs = classes, divisor, nn.Sequential()
         self.width = math.prod(shape) * max(1, classes)
-        self.shape = shape = [*shape, 1] if len(shape) == 2 and divisor > 1 else shape
+        self.shape = shape = [*shape, 1] if len(shape) == 2 and dtype == "uint8" and not classes else shape
         if len(shape) == 3:
             self.channel_axis = 1 if shape[0] < shape[2] and shape[0] != shape[1] else 3
             channels, *sides = shape if self.channel_axis == 1 else (shape[2], *shape[:2])
@@ -776,7 +781,10 @@ def blame(cause: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
-        raise UsageError(f"{cause}: {error}") from error
+        not_yours = __file__, sys.prefix, sys.base_prefix, "<"
+        yours = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(not_yours)]
+        place = f" ({type(error).__name__} at {yours[-1].filename}:{yours[-1].lineno})" if yours else ""
+        raise UsageError(f"{cause}: {error}{place}") from error
 
 
 def container_limit(name: str) -> list[int]:
@@ -914,17 +922,24 @@ class Run:
                 file.write("".join([header, "\n", *rows]).encode())
         self.board = exits.enter_context(SummaryWriter(folder, purge_step=counters.step + 1))
         self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=counters.step, disable=None, delay=1))
-        self.signals: list[int] = []  # Ctrl-C and SIGTERM are only noted, so that the loop stops between two steps
+        self.signals: list[int] = []
         with suppress(ValueError):  # only the main thread can have handlers
             for n in (signal.SIGINT, signal.SIGTERM):
-                exits.callback(signal.signal, n, signal.signal(n, lambda number, _: self.signals.append(number)))
+                exits.callback(signal.signal, n, signal.signal(n, self.note_signal))
+
+    def note_signal(self, number: int, _: object) -> None:
+        """The loop stops and saves between two steps. If a step hangs, a third Ctrl-C quits without saving."""
+        self.signals.append(number)
+        if self.signals.count(signal.SIGINT) >= 3:
+            raise KeyboardInterrupt
 
     def banner(self, protocol: dict[str, Any], device: torch.device, precision: str, buffer: str) -> None:
         args, cores = self.args, usable_cores(self.args)
         print(f"{args.algorithm} on {args.env_id}, preset {args.preset}: {device}, {precision}, cores: {cores}")
         print(f"protocol: {json.dumps(protocol)}\n{buffer}\nrun folder: {self.dir}")
         if device.type == "cpu" and args.preset == "reference":
-            print("The reference settings are slow on a CPU; --preset fast learns much sooner.")
+            sooner = "fast" if protocol.get("atari", True) else "classic"
+            print(f"The reference settings are slow on a CPU; --preset {sooner} learns much sooner.")
         if self.finished():
             print("The run has reached its end; to go on, raise --total-timesteps or --target-return (None drops it).")
 
@@ -1045,7 +1060,7 @@ def parse_flags(argv: Sequence[str] | None, defaults: Args) -> Args:
     except SystemExit as stop:
         if not stop.code:  # --help
             raise
-        text = re.sub(r"\x1b\[[\d;]*m|^.*\n|[│─╰╯]", "", box.getvalue())  # tyro's message without its frame
+        text = re.sub(r"(?m)\x1b\[[\d;]*m|\A.*\n|[│─╰╯]|-{3,}|^[|+]|[|+]$", "", box.getvalue())  # drops tyro's frame
         raise UsageError(re.split("Got errors|Argument helptext|For full", text)[0] + "(see --help)") from None
 
 
@@ -1064,7 +1079,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     free += " eval_episodes eval_frequency eval_epsilon capture_video device precision threads split_cores"
     free += " compile cuda_graphs"
     if chosen.evaluate:
-        free += " seed sticky_actions env_backend"
+        free += " seed env_kwargs sticky_actions env_backend"
         saved = replace(saved, device="auto", compile=False, cuda_graphs=False, track=False, capture_video=False)
         saved = replace(saved, eval_episodes=saved.eval_episodes or Args.eval_episodes)
     args = parse_flags(argv, saved)

@@ -1,7 +1,7 @@
 """Draw the README's learning curves from the committed results, and its animation from an evaluation video.
 
 python benchmark_scripts/figures.py curve
-python benchmark_scripts/figures.py animation --video runs/pong/videos/step150000-episode0.mp4
+python benchmark_scripts/figures.py animation --video runs/pong/videos/step150000-seed1-sticky0.0-0.mp4
 """
 
 import csv

@@ -1,5 +1,7 @@
 """What the real training loop stores and bootstraps from where an episode ends."""
 
+import gymnasium as gym
+import numpy as np
 import pytest
 from helpers import column, counter, held, tiny
 from toy_envs import Counter
@@ -72,3 +74,17 @@ def test_actions_need_not_start_at_zero(script, train, spy):
 def test_dict_observations_are_flattened(script, train):
     flags = "--env-id toy_envs:Cue-v0 --total-timesteps 1200 --learning-rate 0.02 --eval-episodes 30"
     assert train(f"{tiny(script)} {flags}")["eval_mean"] == 1
+
+
+@pytest.mark.atari
+def test_a_wrapper_in_make_env_may_change_the_spaces(script, train, spy, monkeypatch):
+    make_env, acts = script.make_env, spy(script.Agent, "act")
+
+    def with_wrappers(*args):
+        env = gym.wrappers.DiscretizeAction(make_env(*args), 5)
+        space = gym.spaces.Box(-np.inf, np.inf, (1, 6))
+        return gym.wrappers.TransformObservation(env, lambda obs: np.tile(obs, 2), space)
+
+    monkeypatch.setattr(script, "make_env", with_wrappers)
+    assert train(f"{tiny(script)} --env-id Pendulum-v1 --total-timesteps 40")["updates"] == 10
+    assert acts[-1][1].shape == (1, 1, 6)

@@ -173,12 +173,19 @@ def test_a_nan_from_the_environment_is_named(script, train, nan, name):
     assert checkpoint("run")["counters"]["step"] == 2
 
 
-@pytest.mark.scripts("ddpg_continuous", "sacd_rnn_pomdp")
 def test_a_reward_may_be_an_array_of_one_number(script, train, monkeypatch):
     monkeypatch.setattr(Counter, "step", lambda self, _: (self.obs, np.full(self.length, 2.0), True, False, {}))
     assert train(f"{counter(script, length=1)} --total-timesteps 8 --eval-episodes 1")["eval_mean"] == 2
     with pytest.raises(script.UsageError, match="not one number"):
         train(f"{counter(script, length=2)} --total-timesteps 8")
+
+
+def test_a_bug_in_the_users_constructor_is_located(script, refused, monkeypatch):
+    def faulty(self):
+        return {}["size"]
+
+    monkeypatch.setattr(Counter, "__init__", faulty)
+    refused("--env-id toy_envs:Counter-v0", f"'size' (KeyError at {__file__}:{faulty.__code__.co_firstlineno + 1})")
 
 
 def test_an_occupied_or_unwritable_folder(script, refused):
@@ -233,6 +240,7 @@ def test_another_scripts_run_is_named_as_such(script, refused):
 @pytest.mark.parametrize("flags", ["--env-id Pong-v4", "--gama 1"])
 @pytest.mark.once
 def test_a_real_process_prints_nothing_else(script, flags):
-    process = start(script, flags.split())
+    process = start(script, flags.split(), env={"PYTHONIOENCODING": "cp1252"})  # where tyro draws its frame in ASCII
     out, err = process.communicate()
+    assert not any(piece in err for piece in ("---", "|", "+", " at /"))
     assert (process.returncode, out, err.count("\n"), err[:6]) == (1, "", 1, "error:")

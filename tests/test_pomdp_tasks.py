@@ -95,9 +95,12 @@ def test_an_image_reaches_the_convolutions_upright_and_scaled_once(spy, channels
     assert convs[0][1].shape == (1, 3, 5, 6) and convs[0][1][0, 2, 1, 4] == convs[0][1].sum() == 1
 
 
-@pytest.mark.parametrize(("shape", "dtype", "seen"), [((6, 7), "uint8", (1, 6, 7)), ((5, 5, 8), "uint16", (8, 5, 5))])
-def test_grey_images_and_deep_grids_get_convolutions(script, train, spy, monkeypatch, shape, dtype, seen):
-    space, make, convs = gym.spaces.Box(0, 255, shape, dtype), gym.make, spy(torch.nn.Conv2d, "forward")
+@pytest.mark.parametrize(
+    ("high", "shape", "dtype", "seen"),
+    [(255, (6, 7), "uint8", (1, 6, 7)), (1, (6, 7), "uint8", (1, 6, 7)), (255, (5, 5, 8), "uint16", (8, 5, 5))],
+)
+def test_grey_images_and_deep_grids_get_convolutions(script, train, spy, monkeypatch, high, shape, dtype, seen):
+    space, make, convs = gym.spaces.Box(0, high, shape, dtype), gym.make, spy(torch.nn.Conv2d, "forward")
     monkeypatch.setattr(
         gym, "make", lambda *x, **y: gym.wrappers.TransformObservation(make(*x, **y), lambda _: space.sample(), space)
     )

@@ -27,6 +27,7 @@ from helpers import (
     weight_hash,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from toy_envs import Counter
 
 REPLAY_EXTRAS = "--anneal-lr --muon --n-step 3 --buffer-size 40 --double --dueling"
 EXTRAS = {
@@ -151,6 +152,21 @@ def test_a_real_process_is_stopped_and_resumed(script, train, capsys, number):
     episodes = column("run", "episodes", "step")
     assert episodes == [*range(3, saved + 1, 3), *range(saved + 3, total + 1, 3)]
     assert [event.step for event in EventAccumulator("run").Reload().Scalars("charts/episodic_return")] == episodes
+
+
+@pytest.mark.parametrize("presses", [2, 3])
+def test_only_a_third_ctrl_c_leaves_a_step_that_hangs(script, train, monkeypatch, presses):
+    step = Counter.step
+
+    def hanging(self, action):
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+        return step(self, action)
+
+    monkeypatch.setattr(Counter, "step", hanging)
+    with pytest.raises(KeyboardInterrupt if presses == 3 else SystemExit):
+        train(f"{counter(script)} --total-timesteps 8 --run-dir run")
+    assert checkpoint("run")["counters"]["step"] == (0 if presses == 3 else 1)
 
 
 def test_a_full_disk_keeps_the_previous_checkpoint(script, train, monkeypatch):

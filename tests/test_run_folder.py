@@ -19,6 +19,7 @@ from helpers import (
     column,
     counter,
     evaluator,
+    is_atari,
     is_dqn,
     main_loss,
     off_policy,
@@ -94,6 +95,11 @@ def test_the_banner_and_plain_progress_lines(script, train, capsys):
     for phrase in ("cpu, fp32", '"sticky_actions": 0.0', "0.66 GiB", "run folder: here", "--preset fast", "step 16, "):
         assert phrase in out
     assert "ended before its first update" in out and "nan" not in out
+
+
+def test_the_banner_names_the_preset_for_a_vector_task(script, train, capsys):
+    train(f"{counter(script)} --preset reference --total-timesteps 1")
+    assert f"--preset {'classic' if is_atari(script) else 'fast'} learns" in capsys.readouterr().out
 
 
 @pytest.mark.once

@@ -4,7 +4,6 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 
-import gymnasium as gym
 import pytest
 from helpers import column, counter, is_atari, tiny, tiny_atari, weight_hash
 from toy_envs import Counter
@@ -36,16 +35,15 @@ def test_runs_resumes_and_evaluations_share_no_environment_seed(script, train):
     assert len(Counter.seeds) == len(set(Counter.seeds)) == 16 + 16 + 8
 
 
-@pytest.mark.parametrize(("episodes", "expected"), [(10, [1] * 5 + [20] * 5), (3, [1, 1, 20])])
+@pytest.mark.parametrize(("episodes", "expected"), [(10, [1] * 5 + [20] * 5), (3, [1, 20, 20])])
 def test_parallel_evaluation_does_not_favour_short_episodes(script, train, monkeypatch, episodes, expected):
-    lengths, make = itertools.cycle([1, 20]), gym.make
+    lengths, reset = itertools.cycle([1, 20]), Counter.reset
 
-    def alternating(*args, **kwargs):
-        env = make(*args, **kwargs)
-        env.unwrapped.length = next(lengths)
-        return env
+    def alternating(self, *, seed=None, options=None):
+        self.length = self.length if seed is None else next(lengths)
+        return reset(self, seed=seed)
 
-    monkeypatch.setattr(gym, "make", alternating)
+    monkeypatch.setattr(Counter, "reset", alternating)
     result = train(f"{counter(script)} --num-envs 2 --total-timesteps 2 --eval-episodes {episodes}")
     assert sorted(result["eval_returns"]) == expected
     assert result["eval_mean"] == sum(expected) / episodes
@@ -80,3 +78,11 @@ def test_evaluate_repeats_the_final_evaluation_and_changes_nothing(script, train
 def test_evaluate_plays_even_if_the_run_skipped_its_evaluation(script, train):
     assert train(f"{counter(script)} --total-timesteps 4 --run-dir run")["eval_mean"] is None
     assert train("--evaluate run")["eval_returns"] == [3] * 10
+
+
+def test_evaluate_plays_a_variant_of_the_task(script, train):
+    train(f"{counter(script)} --total-timesteps 4 --run-dir run")
+    longer = counter(script, length=7).split("--env-kwargs")[1]
+    assert train(f"--evaluate run --env-kwargs {longer}")["eval_mean"] == 7
+    with pytest.raises(script.UsageError, match="--env-kwargs cannot change"):
+        train(f"--resume run --env-kwargs {longer}")
