@@ -9,6 +9,9 @@ import numpy as np
 import pomdp
 import pytest
 import speed
+import step_time
+import sticky
+from helpers import counter, tiny_atari
 
 
 @pytest.fixture(autouse=True)
@@ -92,3 +95,44 @@ def test_the_cartpole_peer_scores_each_seed(capsys):
     header, *rows = (line.split(",") for line in capsys.readouterr().out.splitlines())
     assert header == ["seed", "evaluation"] and [seed for seed, _ in rows] == ["7", "8"]
     assert all(8 <= float(score) < 200 for _, score in rows)  # no update has been made
+
+
+@pytest.fixture
+def short_periods(monkeypatch):
+    small = "--convs 4 8 4 --hidden-sizes 8"
+    dqn = f"{small} {step_time.SCRIPTS['dqn_atari'][1]}"
+    monkeypatch.setattr(step_time, "SCRIPTS", {"dqn_atari": (32, dqn), "ppo_atari": (32, small)})
+
+
+def test_the_environments_do_not_change_the_work_that_is_timed(short_periods):
+    step_time.envs(("dqn_atari", "ppo_atari"), counts=(1, 2), rounds=1, out=Path())
+    rows = [(row["num_envs"], row["updates"]) for row in speed.read_rows(Path("step_envs.csv"))]
+    assert rows == [("1", "8"), ("2", "8"), ("1", "16"), ("2", "16")]
+
+
+def test_the_profile_finds_the_kernels_that_a_script_uses(short_periods):
+    step_time.parts(("dqn_atari",), out=Path())
+    (row,) = speed.read_rows(Path("step_parts.csv"))
+    assert [name for name in step_time.KERNELS if float(row[name])] == ["convolutions", "linear", "adam"]
+    assert sum(float(row[phase]) for phase in ("env", "act", "learn")) == pytest.approx(100, abs=0.1)
+
+
+def test_sampling_is_timed_on_full_replays():
+    step_time.replay(sizes=(200, 500), rounds=1, out=Path())
+    assert [row["transitions"] for row in speed.read_rows(Path("step_replay.csv"))] == ["200", "500"]
+
+
+@pytest.mark.scripts("ppo_atari")
+def test_each_atari_agent_is_evaluated_with_and_without_sticky_actions(script, train, monkeypatch, capsys, spy):
+    train(f"{counter(script)} --total-timesteps 4 --run-dir runs/vector")
+    with pytest.raises(SystemExit, match="must hold a run on Atari"):
+        sticky.main(Path("runs"))
+    short = """--env-kwargs '{"max_num_frames_per_episode": 300}'"""
+    train(f"{tiny_atari(script)} {short} --total-timesteps 4 --run-dir runs/pong")
+    monkeypatch.setattr(speed, "run", lambda _, flags, folder: train(f"{flags} {folder}"))
+    evaluations = spy(script, "evaluate")
+    capsys.readouterr()
+    sticky.main(Path("runs"), episodes=2)
+    assert [protocol["sticky_actions"] for _, protocol, *_ in evaluations] == [0, 0.25]
+    rows = [line.split(",")[1:5] for line in capsys.readouterr().out.splitlines()[1:]]
+    assert rows == [["PongNoFrameskip-v4", "1", "4", probability] for probability in ("0", "0.25")]
