@@ -88,6 +88,7 @@ def envs(
         first, timed = periods(name, 2, count)
         row = {"script": name, "round": i + 1, "num_envs": count, "updates": int(timed["updates"] - first["updates"])}
         rows.append(row | {"steps_per_second": timed["SPS"]})
+        print(*rows[-1].values(), file=sys.stderr)
     publish(rows, out / "step_envs.csv")
 
 
