@@ -88,6 +88,10 @@ class Args:
     num_quantiles: Count = 200  # quantiles per action
     kappa: float = 1.0  # Huber threshold, in units of return; 0 is the plain quantile loss
     n_step: Count = 1  # steps of real reward in a target
+    start_gamma: float | None = None  # discount at step 0, from which it moves to --gamma; None is --gamma
+    start_n_step: Count | None = None  # the same for --n-step
+    horizon_steps: Count = 200_000  # steps over which those two move, linearly
+    advantage_learning: float = 0.0  # lower a target by this share of its action's gap to the best (arXiv 1512.04860)
     double: bool = False  # the online network picks the target's action
     dueling: bool = False  # separate value and advantage outputs
     buffer_size: Count = 1_000_000  # transitions in the replay
@@ -136,13 +140,16 @@ class Args:
 
     def __post_init__(self) -> None:
         sizes = "total_timesteps num_quantiles n_step batch_size train_frequency gradient_steps num_envs frame_size"
-        periods = "target_network_frequency checkpoint_frequency log_frequency"
-        probabilities = "gamma start_e end_e exploration_fraction eval_epsilon sticky_actions"
+        periods = "target_network_frequency checkpoint_frequency log_frequency horizon_steps"
+        probabilities = "gamma start_gamma start_e end_e exploration_fraction eval_epsilon sticky_actions"
         require(self, f"{sizes} {periods} learning_rate adam_eps", "above 0", lambda x: 0 < x < math.inf)
         require(self, "kappa learning_starts eval_episodes eval_frequency", "0 or more", lambda x: 0 <= x < math.inf)
         require(self, probabilities, "between 0 and 1", lambda x: x is None or 0 <= x <= 1)
         require(self, "convs hidden_sizes", "positive numbers", lambda x: np.size(x) > 0 and np.min(x) > 0)
-        require(self, "buffer_size", "at least --num-envs times --n-step", lambda x: x >= self.num_envs * self.n_step)
+        require(self, "advantage_learning", "0 or more, and below 1", lambda x: 0 <= x < 1)
+        require(self, "start_n_step", "above 0", lambda x: x is None or x > 0)
+        rows = self.num_envs * max(self.n_step, self.start_n_step or 1)
+        require(self, "buffer_size", f"at least --num-envs times --n-step, {rows}", lambda x: x >= rows)
         require(self, "seed", "between 0 and 2**32 - 1", lambda x: 0 <= x < 2**32)
         require(self, "threads", "auto or above 0", lambda x: x == "auto" or x > 0)
         require(self, "target_return", "a finite number", lambda x: x is None or math.isfinite(x))
@@ -162,8 +169,9 @@ def require(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> 
 PRESETS = {
     "reference": Args(),
     "fast": Args(
-        preset="fast", total_timesteps=1_000_000, learning_rate=1e-3, muon=True, gamma=0.97, num_quantiles=16, n_step=6,
-        dueling=True, buffer_size=100_000, batch_size=64, learning_starts=4_000, train_frequency=32, num_envs=16,
+        preset="fast", total_timesteps=1_000_000, learning_rate=1e-3, anneal_lr=True, muon=True, num_quantiles=16,
+        start_gamma=0.96, gamma=0.985, start_n_step=10, n_step=3, advantage_learning=0.8, dueling=True,
+        buffer_size=100_000, batch_size=64, learning_starts=4_000, train_frequency=32, num_envs=16,
         target_network_frequency=800, end_e=0.002, exploration_fraction=0.02, frame_size=64, center_frames=True,
         convs=((16, 4, 4), (32, 4, 2), (32, 3, 1)), hidden_sizes=(128,), layer_norm=True, split_cores=True,
     ),
@@ -535,6 +543,11 @@ def quantile_targets(reward: Tensor, discount: Tensor, next_quantiles: Tensor, n
     return reward[:, None] + discount[:, None] * of_action(next_quantiles, next_q.argmax(1))
 
 
+def action_gap(q: Tensor, action: Tensor) -> Tensor:
+    """How far each action's value lies below the best of `q` [B, A], up to 1: [B]."""
+    return (q.amax(1) - of_action(q, action)).clamp(max=1)
+
+
 def huber_below(x: Tensor, y: Tensor, kappa: float) -> Tensor:
     """For each of `x` [B, N], the sum of huber(x - y) over the `y` [B, M] below it, without forming the pairs."""
     x, y = x.double(), y.double().sort(1).values  # the sums of squares nearly cancel
@@ -615,7 +628,10 @@ class Agent:
             next_quantiles = self.target(batch.next_obs)
             next_q = (self.online(batch.next_obs) if self.args.double else next_quantiles).mean(2)
             targets = quantile_targets(batch.reward, batch.discount, next_quantiles, next_q)
-        quantiles = of_action(self.online(batch.obs), batch.action)
+        z = self.online(batch.obs)
+        if self.args.advantage_learning:  # wider gaps between the actions outlast the noise in their values
+            targets = targets - self.args.advantage_learning * action_gap(z.detach().mean(2), batch.action)[:, None]
+        quantiles = of_action(z, batch.action)
         return quantile_huber_loss(quantiles, targets, kappa=self.args.kappa), quantiles.detach().mean()
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
@@ -660,6 +676,13 @@ def epsilon_at(args: Args, step: int, planned: int) -> float:
         return 1.0
     decay_steps = max(1, round(args.exploration_fraction * planned))
     return args.end_e + (args.start_e - args.end_e) * max(0.0, 1 - step / decay_steps)
+
+
+def horizon_at(args: Args, step: int) -> tuple[int, float]:
+    """n and gamma. Long returns at a low discount learn soonest, and the reverse learn best (arXiv 2305.19452)."""
+    start_n, left = args.start_n_step or args.n_step, max(0.0, 1 - step / args.horizon_steps)
+    start_gamma = args.gamma if args.start_gamma is None else args.start_gamma
+    return round(args.n_step + (start_n - args.n_step) * left), args.gamma + (start_gamma - args.gamma) * left
 
 
 def learning_rate_at(args: Args, step: int) -> float:
@@ -1033,13 +1056,14 @@ def train(args: Args) -> dict[str, Any]:
 
             # Learn while the emulators work. Steps are counted off singly, so no period depends on their number.
             agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
-            while c.learned < c.step and len(buffer) >= args.n_step * args.num_envs:
+            n_step, gamma = horizon_at(args, c.step)
+            while c.learned < c.step and len(buffer) >= n_step * args.num_envs:
                 c.learned += 1
                 if c.learned % args.train_frequency == 0:
                     if args.center_frames and c.updates == 0:
                         agent.center_frames(buffer.sample(1024, 1, args.gamma).next_obs)
                     for _ in range(args.gradient_steps):
-                        batch = buffer.sample(args.batch_size, args.n_step, args.gamma)
+                        batch = buffer.sample(args.batch_size, n_step, gamma)
                         run.record_update(update(Batch(*(x.to(device) for x in batch))))
                 if c.learned % args.target_network_frequency == 0:
                     agent.sync_target()

@@ -15,7 +15,10 @@ from torch.utils._pytree import tree_leaves
 SWITCHES = ["double", "dueling", "huber", "prioritized", "layer_norm", "center_frames", "separate_critic"]
 VARIANTS = {  # each script takes the settings that it has
     "reference": ([4, 84, 84], {}),
-    "extras": ([4, 84, 84], dict.fromkeys(SWITCHES, True) | {"n_step": 3, "max_grad_norm": 1.0}),
+    "extras": (
+        [4, 84, 84],
+        dict.fromkeys(SWITCHES, True) | {"n_step": 3, "max_grad_norm": 1.0, "advantage_learning": 0.5},
+    ),
     "vector": ([1, 5], {"kappa": 0.0, "clip_vloss": False, "norm_adv": False}),
     "muon": ([4, 84, 84], {"muon": True, "hidden_sizes": (8,), "weight_decay": 0.1, "num_quantiles": 8}),
 }

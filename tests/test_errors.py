@@ -60,6 +60,21 @@ def test_a_wrong_flag(refused, flags, phrase):
     refused(flags, phrase)
 
 
+@pytest.mark.scripts("qrdqn_atari")
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        ("--advantage-learning 1", "--advantage-learning must be 0 or more, and below 1"),
+        ("--start-gamma 1.5", "--start-gamma must be between 0 and 1"),
+        ("--start-n-step 0", "--start-n-step must be above 0"),
+        ("--horizon-steps 0", "--horizon-steps must be above 0"),
+        ("--start-n-step 10 --buffer-size 79", "--buffer-size must be at least"),
+    ],
+)
+def test_a_wrong_flag_of_the_targets(refused, flags, phrase):
+    refused(flags, phrase)
+
+
 @pytest.mark.atari
 @pytest.mark.parametrize(
     ("flags", "phrase"),

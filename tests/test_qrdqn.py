@@ -106,6 +106,26 @@ def test_who_picks_the_next_action(double, expected, spy):
     assert [x.tolist() for x in calls[0]] == [[[1.0, 2.0, 3.0]], expected]
 
 
+@pytest.mark.parametrize(("alpha", "expected"), [(0, [3.0, 3.0, 3.0]), (0.5, [3.0, 2.75, 2.5])])
+def test_advantage_learning_lowers_a_target_by_its_actions_gap(alpha, expected, spy):
+    agent, calls = Agent(Args(advantage_learning=alpha), [1, 1], 3, CPU), spy(qrdqn_atari, "quantile_huber_loss")
+    agent.online = Fixed([[4.0, 6.0], [0.0, 9.0], [1.0, 3.0]])  # gaps of 0, 0.5, and 3 clipped to 1
+    agent.online.quantiles.requires_grad_()
+    agent.target = Fixed([[0.0, 0.0], [4.0, 4.0], [0.0, 0.0]])
+    obs = torch.ones(3, 1, 1)
+    agent.loss(Batch(obs, tensor([0, 1, 2]), torch.ones(3), obs, torch.full((3,), 0.5)))
+    assert calls[0][1].tolist() == [[y, y] for y in expected] and not calls[0][1].requires_grad
+
+
+def test_advantage_learning_keeps_the_best_value_and_widens_the_gap():
+    """Two actions end the episode with 1 and 0.8. The gap settles at 0.2 / (1 - alpha)."""
+    args = Args(advantage_learning=0.6, num_quantiles=2, hidden_sizes=(16,), learning_rate=0.01)
+    agent, obs = Agent(args, [1, 1], 2, CPU), torch.ones(2, 1, 1)
+    for _ in range(500):
+        agent.update(Batch(obs, tensor([0, 1]), tensor([1.0, 0.8]), obs, torch.zeros(2)))
+    assert agent.online(obs)[0].mean(1).tolist() == pytest.approx([1, 0.5], abs=0.02)
+
+
 def test_acting_is_greedy_in_the_mean():
     agent = Agent(Args(), [1, 1], 3, CPU)
     agent.online = Fixed([[-9.0, 9.0], [1.0, 3.0], [1.5, 1.5]])

@@ -75,6 +75,17 @@ def test_extending_a_run_refills_the_replay_and_keeps_epsilon_low(script, train,
     assert (seconds := column("run", "progress", "seconds")) == sorted(seconds) and result["steps"] == 200
 
 
+@pytest.mark.scripts("qrdqn_atari")
+def test_a_checkpoint_without_the_optional_settings_goes_on_without_them(script, train, interrupted):
+    flags = f"{counter(script).replace('classic', 'fast')} --total-timesteps 40"
+    interrupted(f"{flags} --run-dir run", 20)
+    state, off = checkpoint("run"), {"advantage_learning": 0, "start_n_step": None, "start_gamma": None}
+    state["settings"] = {k: x for k, x in state["settings"].items() if k not in [*off, "horizon_steps"]}
+    torch.save(state, "run/checkpoint.pt")
+    assert train("--resume run")["steps"] == 40
+    assert {name: checkpoint("run")["settings"][name] for name in off} == off
+
+
 def test_resuming_a_finished_run_trains_no_further(script, train):
     first = train(f"{tiny(script)} --total-timesteps 50 --num-envs 8 --eval-episodes 2 --run-dir run")
     assert train("--resume run") == first
