@@ -104,17 +104,17 @@ def test_the_banner_names_the_preset_for_a_vector_task(script, train, capsys):
 
 @pytest.mark.once
 def test_a_terminal_gets_one_bar(script):
+    """The bar appears after a second, and these steps take longer than that on any machine."""
     reader, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
-    process = start(
-        script, shlex.split(f"{counter(script)} --total-timesteps 600 --log-frequency 100"), stderr=terminal
-    )
+    flags = f"{counter(script)} --env-id toy_envs:Gated-v0 --total-timesteps 15 --log-frequency 5"
+    process = start(script, shlex.split(flags), stderr=terminal)
     os.close(terminal)
     shown = b""
     with suppress(OSError):
         while chunk := os.read(reader, 4096):
             shown += chunk
-    assert b"600/600" in shown and b"return 3.0" in shown
+    assert b"15/15" in shown and b"return 3.0" in shown
     assert "steps/s" not in process.communicate()[0]
 
 
