@@ -1,6 +1,7 @@
 """The Atari protocol, on the real emulator and on a scripted one."""
 
 import json
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
@@ -113,6 +114,23 @@ def test_stickiness_reaches_the_emulator(script, backend, env_id, flag, sticky):
             parted |= not np.array_equal(*envs.obs)
     assert protocol["sticky_actions"] == sticky
     assert parted == (sticky > 0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.once
+def test_a_quarter_of_frames_repeat_the_last_action(script, backend):
+    """In 200 games of two steps, where the paddle ends up shows how many frames late it set off."""
+    args = script.Args(
+        env_id="ALE/Breakout-v5", env_backend=backend, env_kwargs={"max_num_frames_per_episode": 8}, threads=1
+    )
+    protocol, places = script.env_protocol(args) | {"noop_max": 0, "fire": False}, Counter()
+    with closing(script.Environments(args, protocol, np.array([5], np.int32))) as envs:
+        while places.total() < 200:
+            t, episodes = step(envs, 3)
+            places[t.next_obs[0, -1].tobytes()] += len(episodes)
+    on_time, one_late, two_late = (count / 200 for _, count in places.most_common(3))
+    assert [on_time, one_late] == pytest.approx([0.75, 0.25 * 0.75], abs=0.06)
+    assert two_late > 0  # a draw for each step, not each frame, would leave only two places
 
 
 def test_the_protocol_is_saved_and_evaluation_keeps_it(script, train, spy):
