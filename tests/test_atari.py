@@ -152,6 +152,22 @@ def test_the_frame_cap_ends_an_evaluation_that_would_go_on(script, train, backen
     assert train(f"{tiny_atari(script)} {flags} --env-backend {backend}")["eval_returns"] == [0, 0]
 
 
+@pytest.mark.parametrize(
+    ("backend", "limit", "pooled"),
+    [("sb3", 24, [23, 24]), ("native", 24, [19, 20, 23]), ("sb3", 22, [19, 20]), ("native", 22, [19, 20])],
+)
+@pytest.mark.once
+def test_the_frames_in_the_last_observation_before_a_time_limit(script, backend, limit, pooled):
+    """Both back ends leave a step early at the limit, and fill in with frames of the step before."""
+    actions, emulator = [1, 3, 3, 3, 2, 2], gym.make("BreakoutNoFrameskip-v4")
+    frames = [emulator.reset(seed=5)[0]] + [emulator.step(action)[0] for action in np.repeat(actions, 4)]
+    expected = WarpFrame(emulator).observation(np.max([frames[i] for i in pooled], axis=0))[..., 0]
+    with one_game(script, "BreakoutNoFrameskip-v4", backend, env_kwargs={"max_num_frames_per_episode": limit}) as envs:
+        last = [step(envs, action)[0] for action in actions][-1]
+    assert last.truncated[0] and not last.terminated[0]
+    np.testing.assert_array_equal(last.next_obs[0, -1], expected)
+
+
 @pytest.mark.once
 def test_an_action_out_of_range_raises_instead_of_hanging(script):
     with one_game(script, "PongNoFrameskip-v4", "native") as envs, pytest.raises(ValueError, match="out of range"):
