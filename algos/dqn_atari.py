@@ -717,8 +717,10 @@ def blame(cause: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
-        not_yours = __file__, sys.prefix, sys.base_prefix, "<"
-        yours = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(not_yours)]
+        frames = traceback.extract_tb(error.__traceback__)
+        yours = [x for x in frames if not x.filename.startswith((__file__, sys.prefix, sys.base_prefix, "<"))]
+        if not yours and isinstance(error, NameError | AttributeError | LookupError | TypeError):
+            yours = [x for x in frames if x.filename == __file__]  # it may be a slip in an edited copy of this file
         place = f" ({type(error).__name__} at {yours[-1].filename}:{yours[-1].lineno})" if yours else ""
         raise UsageError(f"{cause}: {error}{place}") from error
 
@@ -810,7 +812,7 @@ class Counters:
     returns: list[float] = field(default_factory=list)  # of the last 10 training episodes
 
 
-def claim_folder(args: Args, protocol: dict[str, Any], exits: ExitStack) -> Path:
+def claim_folder(args: Args, protocol: dict[str, Any], exits: ExitStack, **machine: str) -> Path:
     """Make or reopen the run folder, hold it until `exits` closes, and write config.json."""
     name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}")
     folder = Path(args.resume or args.run_dir or f"runs/{name}")
@@ -818,7 +820,7 @@ def claim_folder(args: Args, protocol: dict[str, Any], exits: ExitStack) -> Path
         raise UsageError(f"{folder} is not empty; choose another --run-dir, or continue it with --resume")
     if args.track:
         with blame("cannot start W&B (run `wandb login`, or set WANDB_MODE=offline)"):
-            options = {"project": args.wandb_project_name, "name": folder.name, "config": asdict(args)}
+            options = {"project": args.wandb_project_name, "name": str(folder), "config": asdict(args)}
             exits.enter_context(importlib.import_module("wandb").init(sync_tensorboard=True, **options))
     with blame(f"cannot use the run folder {folder} (it must be writable, and not held by a live run)"):
         folder.mkdir(parents=True, exist_ok=True)
@@ -826,6 +828,7 @@ def claim_folder(args: Args, protocol: dict[str, Any], exits: ExitStack) -> Path
     git = subprocess.run("git rev-parse --verify HEAD", shell=True, cwd=Path(__file__).parent, capture_output=True)
     config = {"settings": asdict(args), "protocol": protocol, "git_commit": git.stdout.decode().strip() or None}
     libraries = [x for x in ("torch", "gymnasium", "ale_py", "numpy", "mujoco", "Box2D") if x in sys.modules]
+    config["machine"] = machine | {"threads": usable_cores(args)}  # what `auto` came to
     config["versions"] = {name: sys.modules[name].__version__ for name in libraries}
     path, first = folder / "config.json", folder / "config.first.json"
     if path.exists() and not first.exists():  # a resume keeps the record of how the run began
@@ -1071,7 +1074,8 @@ def train(args: Args) -> dict[str, Any]:
 
     envs = Environments(args, protocol, env_seeds(args.seed, c.step, args.num_envs))
     with closing(envs), ExitStack() as exits:
-        run = Run(args, claim_folder(args, protocol, exits), c, "epsilon learning_rate", "td_loss q_values", exits)
+        run_dir = claim_folder(args, protocol, exits, device=str(device), precision=precision)
+        run = Run(args, run_dir, c, "epsilon learning_rate", "td_loss q_values", exits)
         run.banner(protocol, device, precision, f"replay: {gib:.2g} GiB on {buffer.device}")
         if not args.resume:
             run.checkpoint(agent, rng)

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import runpy
 import shlex
 import sys
 from pathlib import Path
@@ -201,6 +202,16 @@ def test_a_bug_in_the_users_constructor_is_located(script, refused, monkeypatch)
 
     monkeypatch.setattr(Counter, "__init__", faulty)
     refused("--env-id toy_envs:Counter-v0", f"'size' (KeyError at {__file__}:{faulty.__code__.co_firstlineno + 1})")
+
+
+@pytest.mark.once
+def test_a_slip_in_a_copy_of_the_script_is_located(script):
+    line = "        env = gym.wrappers.TransformReward(env, one_number)"
+    source = Path(script.__file__).read_text()
+    Path("mine.py").write_text(source.replace(line, line.replace("Reward", "Rewrad")))
+    copy = runpy.run_path("mine.py")
+    with pytest.raises(copy["UsageError"], match=rf"AttributeError at mine.py:{source.splitlines().index(line) + 1}\)"):
+        copy["train"](copy["PRESETS"]["classic"])
 
 
 def test_an_occupied_or_unwritable_folder(script, refused):

@@ -6,7 +6,7 @@ import pty
 import shlex
 import sys
 import termios
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
 
@@ -125,6 +125,22 @@ def test_every_flag_has_help(script, capsys, monkeypatch):
     out = capsys.readouterr().out
     assert all(f"--{field.name.replace('_', '-')}" in out for field in fields(script.Args))
     assert "steps to train for" in out
+
+
+def test_the_config_says_what_auto_came_to(script, train):
+    train(f"{counter(script)} --total-timesteps 4 --precision auto --run-dir run")
+    config = json.loads(Path("run/config.json").read_text())
+    assert config["settings"]["precision"] == "auto"
+    assert config["machine"] == {"device": "cpu", "precision": "fp32", "threads": 1}
+
+
+@pytest.mark.once
+def test_wandb_tells_the_runs_of_a_sweep_apart(script, train, monkeypatch):
+    started = []
+    monkeypatch.setattr("wandb.init", lambda **options: nullcontext(started.append(options["name"])))
+    for name in ("a", "b"):
+        train(f"{counter(script)} --total-timesteps 4 --track --run-dir {name}/seed1")
+    assert started == ["a/seed1", "b/seed1"]
 
 
 @pytest.mark.once
