@@ -758,6 +758,8 @@ class Run:
             header = ",".join(["step", "seconds", *(re.sub(r".*/(episodic_)?", "", tag) for tag in tags)])
             with atomic(path) as file:  # drops what a killed run logged after its last checkpoint
                 file.write("".join([header, "\n", *rows]).encode())
+        while any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(0.05)  # TensorBoard orders its files by the second in their names, and this one must come last
         self.board = exits.enter_context(SummaryWriter(folder, purge_step=counters.step + 1))
         self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=counters.step, disable=None, delay=1))
         self.signals: list[int] = []

@@ -4,6 +4,7 @@ import errno
 import math
 import shlex
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -116,6 +117,19 @@ def test_a_moved_run_folder_resumes_where_it_is(script, train, interrupted):
     Path("run").rename("moved here")
     assert train("--resume 'moved here'")["steps"] == 50
     assert not Path("run").exists()
+
+
+def test_tensorboard_shows_a_run_resumed_within_the_second_of_its_start(script, train, interrupted, monkeypatch):
+    """Event files are read in the order of their names: the second, the host, the process."""
+    clock = [1_800_000_000.0]  # only a sleep moves it
+    monkeypatch.setattr(time, "time", lambda: sum(clock))
+    monkeypatch.setattr(time, "sleep", clock.append)
+    monkeypatch.setattr(socket, "gethostname", lambda: "b")
+    interrupted(f"{counter(script)} --total-timesteps 60 --run-dir run", 30)
+    monkeypatch.setattr(socket, "gethostname", lambda: "a")
+    train("--resume run")
+    events = EventAccumulator("run").Reload().Scalars("charts/episodic_return")
+    assert [event.step for event in events] == list(range(3, 61, 3))
 
 
 def wait_for_step(process, step):
