@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 # Trains until the last ten games average 18. More flags: make pong ARGS="--seed 2"
 pong: .venv/requirements.installed
-	$(BIN)/python algos/qrdqn_atari.py --env-id PongNoFrameskip-v4 --preset fast --target-return 18 $(ARGS)
+	$(BIN)/python algos/speedrun_atari.py --env-id PongNoFrameskip-v4 --target-return 18 $(ARGS)
 
 test: .venv/requirements-dev.installed
 	$(BIN)/ruff check .

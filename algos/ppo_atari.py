@@ -8,159 +8,107 @@
     A_t  = sum_k (gamma * lambda)^k * delta_(t+k), where delta_t = r_t + gamma * V(s_(t+1)) - V(s_t)
     loss = -min(ratio * A, clip(ratio, 1 - c, 1 + c) * A) + vf_coef * (V - return)^2 / 2 - ent_coef * entropy
 
-    python ppo_atari.py --env-id PongNoFrameskip-v4
-    python ppo_atari.py --preset fast --target-return 18 --run-dir runs/pong
-    python ppo_atari.py --evaluate runs/pong --capture-video
-
 Departures from the paper: the settings are CleanRL's (4 epochs, a fixed clip, a clipped value loss), a lost life ends
 the learner's episode, and FIRE is pressed to start each life. Such a forced step trains the value but not the policy.
 
 Shapes: B batch, T steps, E environments, A actions, F features, K stacked frames (or 1), H and W pixels.
 """
 
-import argparse
-import ctypes
-import importlib.util
-import io
+from __future__ import annotations
+
+import copy
+import csv
 import json
 import math
 import os
-import platform
 import random
 import re
-import shlex
 import signal
-import subprocess
 import sys
 import time
-import traceback
-import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stderr, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
+from importlib import import_module, util
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, ClassVar, Literal, NamedTuple, NoReturn
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
 import ale_py
 import filelock
 import gymnasium as gym
 import numpy as np
 import torch
-import torch.nn.functional as F
 import tyro
+from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv, NoopResetEnv, WarpFrame
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
-
-FORMAT_VERSION = 1
-
-
-class UsageError(Exception):
-    """A mistake that the user can mend: `main` prints it as one line."""
-
-
-def parse_count(words: list[str]) -> int:
-    if not float(words[0]).is_integer():
-        raise ValueError(f"{words[0]} is not a whole number")
-    return int(float(words[0]))
-
-
-Spec = tyro.constructors.PrimitiveConstructorSpec
-Count = Annotated[int, Spec(1, "INT", parse_count, lambda n: isinstance(n, int), lambda n: [str(n)])]  # accepts 1e6
-Json = Annotated[Any, Spec(1, "JSON", lambda words: json.loads(words[0]), lambda _: True, lambda x: [json.dumps(x)])]
 
 
 @dataclass(frozen=True)
 class Args:
     """Train, resume or evaluate PPO. A step is one action in one environment; periods count all environments."""
 
+    # A type holds its flag's range. Free flags may change on --resume and --evaluate, EvalFree ones on --evaluate.
     algorithm: ClassVar[str] = "ppo_atari"  # a checkpoint opens only in a script of the same algorithm
-    by_task: ClassVar[dict[tuple[str, str], dict[str, Any]]] = {}  # (preset, env id): the defaults that differ there
-
-    total_timesteps: Count = 10_000_000  # steps to train for
-    learning_rate: float = 2.5e-4  # Adam's step size
-    anneal_lr: bool = True  # lower the learning rate linearly to 0 at the last step
-    adam_eps: float = 1e-5  # Adam's epsilon, in units of the gradient
-    max_grad_norm: float = 0.5  # scale longer gradients down to this norm
-    muon: bool = False  # train the hidden layers' weights with Muon, at the same rate, and the rest with Adam
-    gamma: float = 0.99  # discount per step
-    gae_lambda: float = 0.95  # decay per step of the advantage's later terms
-    num_steps: Count = 128  # steps of each environment in a rollout
-    update_epochs: Count = 4  # passes over each rollout
-    num_minibatches: Count = 4  # updates per pass
-    norm_adv: bool = True  # give the advantages of each minibatch mean 0 and deviation 1
-    clip_coef: float = 0.1  # how far the probability ratio may move from 1 before its gradient stops
-    clip_vloss: bool = True  # limit the value's move too, to the same number in units of return
-    ent_coef: float = 0.01  # weight of the entropy bonus, per nat
-    vf_coef: float = 0.5  # weight of the value loss
-    target_kl: float | None = None  # skip a rollout's remaining passes once one averages more KL than this, in nats
-    separate_critic: bool = False  # give the value a body of its own
-    convs: tuple[tuple[int, int, int], ...] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel, stride of each
-    hidden_sizes: tuple[int, ...] = (512,)  # units of each hidden linear layer
-    layer_norm: bool = False  # LayerNorm after each hidden linear layer
-    center_frames: bool = False  # subtract the first rollout's mean frame from pixels, and amplify what moves
-
     env_id: str = "PongNoFrameskip-v4"  # a Gymnasium id with discrete actions, or module:Id
-    env_kwargs: Json = field(default_factory=dict)  # JSON object for gym.make
-    num_envs: Count = 8  # environments that step together
-    env_backend: Literal["native", "sb3"] = "native"  # Atari in ale-py's C++ threads, or under Python wrappers
-    obs_type: Literal["pixels", "ram"] = "pixels"  # what an Atari agent sees; RAM always uses the sb3 back end
-    frame_size: Count = 84  # side of an Atari frame, in pixels
-    sticky_actions: float | None = None  # probability that a frame repeats the last action; None keeps the id's own
-
     preset: Literal["reference", "fast", "classic"] = "reference"  # defaults that other flags override
-    seed: Count = 1  # governs weights, actions, minibatches and environments
-    exp_name: str = algorithm  # part of the default run folder's name
     run_dir: str | None = None  # a new or empty folder for the run; None makes one under runs/
-    resume: str | None = None  # run folder to continue
-    evaluate: str | None = None  # run folder whose agent to evaluate, without training
-    target_return: float | None = None  # stop when the last 10 training episodes average this score
-    eval_episodes: Count = 10  # episodes per evaluation; 0 skips it
-    eval_frequency: Count = 0  # steps between evaluations; 0 evaluates only at the end
-    capture_video: bool = False  # write evaluation episodes to videos/ in the run folder
-    checkpoint_frequency: Count = 100_000  # steps between checkpoints
-    log_frequency: Count = 5_000  # steps between rows of the log
-    track: bool = False  # mirror the log to Weights & Biases
-    wandb_project_name: str = "onefile-rl"  # project for --track
-    device: str = "auto"  # cpu, cuda, cuda:1, mps; auto tries CUDA, then MPS, then the CPU
-    precision: Literal["auto", "fp32", "bf16"] = "auto"  # auto is bf16 for Atari on a CPU that has it, else fp32
-    threads: Count | Literal["auto"] = "auto"  # cores to use; auto is all that the process may use
-    compile: bool = False  # run the loss through torch.compile
-    cuda_graphs: bool = False  # replay each update as one CUDA graph
+    resume: Free[str | None] = None  # run folder to continue
+    evaluate: Free[str | None] = None  # run folder whose agent to evaluate, without training
 
-    def __post_init__(self) -> None:
-        sizes = "total_timesteps num_steps update_epochs num_minibatches num_envs frame_size"
-        scales = "learning_rate adam_eps max_grad_norm clip_coef"
-        require(self, f"{sizes} {scales} checkpoint_frequency log_frequency", "above 0", lambda x: 0 < x < math.inf)
-        require(self, "ent_coef vf_coef eval_episodes eval_frequency", "0 or more", lambda x: 0 <= x < math.inf)
-        require(self, "gamma gae_lambda sticky_actions", "between 0 and 1", lambda x: x is None or 0 <= x <= 1)
-        require(self, "target_kl", "above 0", lambda x: x is None or x > 0)
-        rows = self.num_envs * self.num_steps
-        require(self, "num_minibatches", f"at most half of a rollout's {rows} steps", lambda x: 2 * x <= rows)
-        if self.cuda_graphs:
-            require(self, "num_minibatches", f"a divisor of {rows} under --cuda-graphs", lambda x: rows % x == 0)
-        require(self, "convs hidden_sizes", "positive numbers", lambda x: np.size(x) > 0 and np.min(x) > 0)
-        require(self, "seed", "between 0 and 2**32 - 1", lambda x: 0 <= x < 2**32)
-        require(self, "threads", "auto or above 0", lambda x: x == "auto" or x > 0)
-        require(self, "target_return", "a finite number", lambda x: x is None or math.isfinite(x))
-        require(self, "env_kwargs", "a JSON object", lambda x: isinstance(x, dict))
-        require(self, "run_dir resume evaluate", "a folder", lambda x: x != "")
-        if sum(folder is not None for folder in (self.run_dir, self.resume, self.evaluate)) > 1:
-            raise UsageError("give only one of --run-dir, --resume and --evaluate")
+    total_timesteps: Free[Size] = 10_000_000  # steps to train for
+    learning_rate: Positive = 2.5e-4  # Adam's step size
+    anneal_lr: bool = True  # lower the learning rate linearly to 0 at the last step
+    adam_eps: Positive = 1e-5  # Adam's epsilon, in units of the gradient
+    max_grad_norm: Positive = 0.5  # scale longer gradients down to this norm
+    gamma: Share = 0.99  # discount per step
+    gae_lambda: Share = 0.95  # decay per step of the advantage's later terms
+    num_steps: Size = 128  # steps of each environment in a rollout
+    update_epochs: Size = 4  # passes over each rollout
+    num_minibatches: Size = 4  # updates per pass
+    norm_adv: bool = True  # give the advantages of each minibatch mean 0 and deviation 1
+    clip_coef: Positive = 0.1  # how far the probability ratio may move from 1 before its gradient stops
+    clip_vloss: bool = True  # limit the value's move too, to the same number in units of return
+    ent_coef: Amount = 0.01  # weight of the entropy bonus, per nat
+    vf_coef: Amount = 0.5  # weight of the value loss
+    target_kl: Positive | None = None  # skip a rollout's remaining passes once one averages more KL than this, in nats
+    separate_critic: bool = False  # give the value a body of its own
+    convs: tuple[tuple[Size, Size, Size], ...] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel, stride
+    hidden_sizes: tuple[Size, ...] = (512,)  # units of each hidden linear layer
+    layer_norm: bool = False  # LayerNorm after each hidden linear layer
+    center_frames: bool = False  # subtract the mean frame of the first steps from pixels, and multiply the rest by 8
+
+    num_envs: Size = 8  # environments that step together
+    env_kwargs: EvalFree[Json] = field(default_factory=dict)  # JSON object for gym.make
+    env_backend: EvalFree[Literal["native", "sb3"]] = "native"  # Atari in C++ threads, or under Python wrappers
+    obs_type: Literal["pixels", "ram"] = "pixels"  # what an Atari agent sees; RAM always uses the sb3 back end
+    frame_size: Size = 84  # side of an Atari frame, in pixels
+    sticky_actions: EvalFree[Share | None] = None  # probability that an Atari frame repeats an action; None is the id's
+
+    seed: EvalFree[Count] = 1  # governs weights, exploration, sampling and environments
+    exp_name: str = algorithm  # part of the default run folder's name
+    target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
+    eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
+    eval_frequency: Free[Count] = 0  # steps between evaluations; 0 evaluates only at the end
+    capture_video: Free[bool] = False  # write evaluation episodes to videos/ in the run folder
+    checkpoint_frequency: Free[Size] = 100_000  # steps between checkpoints
+    log_frequency: Free[Size] = 5_000  # steps between rows of the log
+    track: Free[bool] = False  # mirror the log to Weights & Biases
+    wandb_project_name: Free[str] = "onefile-rl"  # project for --track
+    device: Free[str] = "auto"  # cpu, cuda, cuda:1, mps; auto is CUDA if there is one, else the CPU
+    precision: Free[Literal["auto", "fp32", "bf16"]] = "auto"  # auto is bf16 for Atari on a CPU that has it, else fp32
+    threads: Free[Size | Literal["auto"]] = "auto"  # cores to use; auto is PyTorch's choice
+    compile: Free[bool] = False  # run the loss through torch.compile
+    cuda_graphs: Free[bool] = False  # replay each update as one CUDA graph
 
 
-def require(args: Args, names: str, rule: str, holds: Callable[[Any], bool]) -> None:
-    for name in names.split():
-        if not holds(getattr(args, name)):
-            raise UsageError(f"--{name.replace('_', '-')} must be {rule}, not {getattr(args, name)!r}")
-
-
-# fmt: off
 PRESETS = {
     "reference": Args(),
     "fast": Args(
-        preset="fast", total_timesteps=1_000_000, learning_rate=1.5e-3, muon=True, gamma=0.98, gae_lambda=0.9,
-        num_envs=16, num_steps=64, update_epochs=3, num_minibatches=8, norm_adv=False, clip_coef=0.2, clip_vloss=False,
+        preset="fast", total_timesteps=400_000, learning_rate=1.5e-3, gamma=0.98, gae_lambda=0.9, num_envs=16,
+        num_steps=64, update_epochs=3, num_minibatches=8, norm_adv=False, clip_coef=0.2, clip_vloss=False,
         ent_coef=0.001, vf_coef=1.0, frame_size=64, center_frames=True, convs=((16, 4, 4), (32, 4, 2), (32, 3, 1)),
         hidden_sizes=(128,), layer_norm=True,
     ),
@@ -169,164 +117,90 @@ PRESETS = {
         num_steps=32, update_epochs=20, num_minibatches=1, clip_coef=0.2, clip_vloss=False, ent_coef=0.0,
         separate_critic=True, hidden_sizes=(64, 64),
     ),
-}
-# fmt: on
+}  # fmt: skip
 
 
-# ---- Environment ----
+# ---- Training ----
+def train(args: Args) -> dict[str, Any]:
+    """Train, resume or evaluate, as `args` says, and return the result."""
+    envs = Environments(args)
+    machine = set_up(args, envs.atari)  # the same settings, with each `auto` resolved
+    agent = Agent(machine, envs.obs_shape, envs.num_actions, torch.device(machine.device))
+    if args.evaluate:
+        saved = load(Path(args.evaluate, "checkpoint.pt"))
+        agent.load_state_dict(saved["agent"])
+        return evaluate(args, agent, Path(args.evaluate), saved["counters"]["step"])
+    rollout = Rollout(args, envs.obs_shape, envs.dtype, agent.device)
+
+    with ExitStack() as exits:
+        run = Run(args, envs, agent, rollout, exits)
+        while not run.finished():
+            learning_rate = learning_rate_at(args, run.step - rollout.filled * args.num_envs)  # at the rollout's start
+            action, log_prob, value = agent.sample(envs.obs, run.rng)
+            chosen = ~envs.must_fire  # also where the policy drew FIRE itself: leaving only those in would favour it
+            run.lap("act")
+
+            envs.send(action)
+            transition, episodes = envs.recv()
+            rollout.add(transition, log_prob, value, chosen)
+            run.step += args.num_envs
+            run.lap("env")
+
+            if rollout.filled == args.num_steps:
+                batch = rollout.drain(agent)
+                if args.center_frames and run.updates == 0:
+                    for body in agent.online.bodies:
+                        body.encoder.center(batch.obs)
+                agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
+                for metrics in epochs(args, batch, agent.update):
+                    run.record_update(metrics)
+            run.lap("learn")
+            run.record_step(episodes, learning_rate=learning_rate)  # logs, evaluates and saves
+        return run.finish()
 
 
-def env_protocol(args: Args) -> dict[str, Any]:
-    """Check that the task suits this script, and describe how it will be played."""
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    if ":" in args.env_id and os.getcwd() not in sys.path:  # a module:Id may name a file in the working folder
-        sys.path.append(os.getcwd())
-    with blame(f"cannot make {args.env_id}"), ExitStack() as opened:
-        env = opened.enter_context(gym.make(args.env_id, **args.env_kwargs))
-        if not isinstance(env.unwrapped, ale_py.AtariEnv):  # the wrappers in `make_env` may change its spaces
-            env = opened.enter_context(make_env(args, {"atari": False}))
-        actions, spec = env.action_space, env.spec
-        assert spec is not None
-        if not isinstance(actions, gym.spaces.Discrete):
-            raise UsageError(f"{args.env_id} has the actions {actions}; this script needs a task with Discrete actions")
-        if args.capture_video and "rgb_array" not in env.metadata.get("render_modes", []):
-            raise UsageError(f"{args.env_id} has no rgb_array render mode; drop --capture-video")
-        protocol = {"atari": False, "num_actions": int(actions.n), "first_action": int(actions.start)}
-        if not isinstance(env.unwrapped, ale_py.AtariEnv):
-            require(args, "sticky_actions obs_type", "left unset outside Atari", lambda x: x in (None, 0, "pixels"))
-            protocol["max_eval_steps"] = spec.max_episode_steps or 100_000  # evaluation must end even if the task won't
-            return protocol | {"obs_shape": [1, gym.spaces.flatdim(env.observation_space)], "fire": False}
-        kwargs, game = spec.kwargs, str(spec.kwargs.get("game"))
-        if kwargs.get("frameskip", 4) not in (1, 4):
-            name = game.title().replace("_", "")
-            raise UsageError(f"Atari needs a frame skip of 4; use {name}NoFrameskip-v4 or ALE/{name}-v5")
-        if len(env.observation_space.shape or ()) != 3:
-            raise UsageError("Atari must be made with RGB frames; choose what the agent sees with --obs-type")
-        known = {"game", "frameskip", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
-        customised = kwargs.keys() - known or "game" not in kwargs or spec.max_episode_steps or spec.additional_wrappers
-        if customised and args.env_backend == "native" and args.obs_type == "pixels":
-            raise UsageError(f"the native back end takes only the settings {sorted(known)}; use --env-backend sb3")
-        sticky = kwargs.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
-        return protocol | {
-            "atari": True,
-            "game": game,
-            "obs_shape": [4, 128] if args.obs_type == "ram" else [4, args.frame_size, args.frame_size],
-            "noop_max": 30,
-            "sticky_actions": sticky,
-            "full_action_space": kwargs.get("full_action_space", False),
-            "max_frames": kwargs.get("max_num_frames_per_episode") or 108_000,
-            "fire": env.unwrapped.get_action_meanings()[1] == "FIRE",
-        }
+def epochs(args: Args, batch: Batch, update: Callable[[Batch], dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Learn from one rollout in shuffled minibatches, and yield the metrics of each update."""
+    explained = 1 - batch.advantage.var() / (batch.value + batch.advantage).var().clamp(min=1e-8)
+    for _ in range(args.update_epochs):
+        kl = torch.zeros_like(explained)
+        for rows in torch.randperm(len(batch.action), device=batch.action.device).tensor_split(args.num_minibatches):
+            metrics = update(Batch(*(x.index_select(0, rows) for x in batch)))
+            kl += metrics["approx_kl"] / args.num_minibatches
+            yield metrics | {"explained_variance": explained}
+        if args.target_kl is not None and kl > args.target_kl:
+            break
 
 
-def one_number(reward: Any) -> float:
-    if np.asarray(reward).size != 1:
-        raise UsageError(f"the reward {reward} is not one number; mend the environment")
-    return np.asarray(reward).item()
+def evaluate(args: Args, agent: Agent, folder: Path, step: int, stop: Sequence[int] = ()) -> dict[str, Any]:
+    """The true scores of whole episodes, in fresh environments. It exits once `stop` holds a signal."""
+    count = 1 if args.capture_video else max(1, min(args.num_envs, args.eval_episodes))
+    quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
+    envs, seeds = Environments(args, evaluation=True), env_seeds(args.seed, 0, count, evaluation=True)
+    rng, returns = np.random.default_rng(seeds), list[float]()
+    with envs.start(seeds), ExitStack() as film:
+        while quota.any():
+            if stop:
+                sys.exit(128 + stop[0])
+            if args.capture_video:
+                if envs.lengths[0] == 0:
+                    film.close()
+                    (path := folder / f"videos/step{step}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
+                    video = film.enter_context(import_module("imageio.v2").get_writer(path, fps=30, macro_block_size=2))
+                video.append_data(envs.vector.render()[0])
+            envs.send(agent.sample(envs.obs, rng)[0])
+            for i, score, _ in envs.recv()[1]:
+                if quota[i] > 0:
+                    quota[i] -= 1
+                    returns.append(score)
+    return {"steps": step, "eval_returns": returns, "eval_mean": float(np.mean(returns)) if returns else None}
 
 
-def make_env(args: Args, protocol: dict[str, Any], video: bool = False) -> gym.Env:
-    """One environment with observations [K, ...]. Add your own wrappers here; Atari then needs --env-backend sb3."""
-    kwargs = args.env_kwargs | ({"render_mode": "rgb_array"} if video else {})
-    if not protocol["atari"]:
-        env: gym.Env = gym.wrappers.FlattenObservation(gym.make(args.env_id, **kwargs))
-        env = gym.wrappers.TransformReward(env, one_number)
-        space = gym.spaces.Box(-np.inf, np.inf, (1, gym.spaces.flatdim(env.observation_space)))
-        return gym.wrappers.TransformObservation(env, lambda obs: obs.astype(np.float32).reshape(1, -1), space)
-    from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv, NoopResetEnv, WarpFrame  # slow to import
-
-    kwargs["repeat_action_probability"] = protocol["sticky_actions"]
-    kwargs["max_num_frames_per_episode"] = protocol["max_frames"]
-    kwargs |= {"obs_type": "ram", "frameskip": 4} if args.obs_type == "ram" else {"frameskip": 1}
-    env = gym.make(args.env_id, **kwargs)
-    env = NoopResetEnv(env, protocol["noop_max"] // kwargs["frameskip"]) if protocol["noop_max"] else env
-    if args.obs_type == "pixels":  # the maximum over two frames would garble bytes of RAM
-        env = WarpFrame(MaxAndSkipEnv(env, skip=4), args.frame_size, args.frame_size)
-        env = gym.wrappers.ReshapeObservation(env, (args.frame_size, args.frame_size))
-    return gym.wrappers.FrameStackObservation(env, 4, padding_type="zero")
+def learning_rate_at(args: Args, step: int) -> float:
+    return args.learning_rate * (1 - step / args.total_timesteps if args.anneal_lr else 1)
 
 
-class Transition(NamedTuple):
-    """One step of E environments, as the learner sees it."""
-
-    obs: np.ndarray
-    action: np.ndarray  # the one that was executed
-    reward: np.ndarray  # its sign, on Atari
-    next_obs: np.ndarray  # the true successor, also where the environment was then reset
-    terminated: np.ndarray  # a lost life counts
-    truncated: np.ndarray
-    reset: np.ndarray  # the whole episode is over, so the next transition starts from a new observation
-
-
-class Environments:
-    """E environments of either back end, with lives, FIRE, reward signs and true scores handled in one place."""
-
-    def __init__(self, args: Args, protocol: dict[str, Any], seeds: np.ndarray, video: bool = False):
-        self.protocol = protocol
-        self.native = protocol["atari"] and args.env_backend == "native" and args.obs_type == "pixels" and not video
-        same_step = gym.vector.AutoresetMode.SAME_STEP  # the default mode invents a transition between episodes
-        self.envs: Any
-        if self.native:
-            self.envs = ale_py.AtariVectorEnv(
-                protocol["game"],
-                len(seeds),
-                num_threads=min(usable_cores(args), len(seeds)),
-                autoreset_mode=same_step,
-                img_height=args.frame_size,
-                img_width=args.frame_size,
-                noop_max=protocol["noop_max"],
-                max_num_frames_per_episode=protocol["max_frames"],
-                repeat_action_probability=protocol["sticky_actions"],
-                full_action_space=protocol["full_action_space"],
-                reward_clipping=False,  # it would lose the true score
-                use_fire_reset=False,  # it would serve only the first life
-            )
-        else:
-            makers = [lambda: make_env(args, protocol, video)] * len(seeds)
-            self.envs = gym.vector.SyncVectorEnv(makers, autoreset_mode=same_step)
-        self.obs, info = self.envs.reset(seed=seeds if self.native else seeds.tolist())
-        self.lives, self.must_fire = info.get("lives"), np.full(len(seeds), protocol["fire"])
-        self.scores, self.lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
-
-    def send(self, action: np.ndarray) -> None:
-        """Start a step. The native emulators work in the background until `recv`."""
-        if action.min() < 0 or action.max() >= self.protocol["num_actions"]:  # the emulator would hang
-            raise ValueError(f"actions out of range: {action}")
-        self.action = np.where(self.must_fire, 1, action)
-        if self.native:
-            self.envs.send(self.action)
-
-    def recv(self) -> tuple[Transition, list[tuple[int, float, int]]]:
-        """Finish the step. Also returns (environment, true score, length) for each whole episode that ended."""
-        result = self.envs.recv() if self.native else self.envs.step(self.action + self.protocol["first_action"])
-        obs, reward, terminated, truncated, info = result
-        self.scores += reward
-        self.lengths += 1
-        reset, next_obs, episodes = terminated | truncated, obs.copy(), []
-        for i in np.flatnonzero(reset).tolist():
-            next_obs[i] = info["final_obs"][i]
-            episodes.append((i, float(self.scores[i]), int(self.lengths[i])))
-            self.scores[i] = self.lengths[i] = 0
-        if self.protocol["atari"]:
-            lost_life = ~reset & (info["lives"] > 0) & (info["lives"] < self.lives)
-            reward, terminated = np.sign(reward), terminated | lost_life
-            self.lives, self.must_fire = info["lives"], (reset | lost_life) & self.protocol["fire"]
-        transition = Transition(self.obs, self.action, reward, next_obs, terminated, truncated, reset)
-        self.obs = obs
-        return transition, episodes
-
-    def close(self) -> None:
-        self.envs.close()
-
-
-def env_seeds(seed: int, step: int, count: int, evaluation: bool = False) -> np.ndarray:
-    """Hashed rather than seed + i, so that neighbouring runs, resumes and evaluations share no environment."""
-    return np.random.default_rng([seed, step, evaluation]).integers(2**31, size=count, dtype=np.int32)
-
-
-# ---- Buffer ----
-
-
+# ---- Agent, losses and networks ----
 class Batch(NamedTuple):
     obs: Tensor  # [B, K, ...]
     action: Tensor  # [B]
@@ -336,138 +210,62 @@ class Batch(NamedTuple):
     chosen: Tensor  # [B], 1 where the policy chose the action, 0 where FIRE was forced
 
 
-class Rollout:
-    """T steps of E environments, wherever their episodes begin and end.
+class Agent:
+    """The network and its optimiser. `act`, `loss` and `update` neither read from the device nor upload to it."""
 
-    A step holds K + 1 frames on the device: the first K are its observation and the last K the next one.
-    """
+    def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int, device: torch.device):
+        self.args, self.device = args, device
+        self.online = ActorCritic(args, obs_shape, num_actions).to(device)
+        lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
+        weights = self.online.parameters()
+        self.optimizer = torch.optim.Adam(weights, lr, eps=args.adam_eps, fused=True, capturable=args.cuda_graphs)
+        if args.compile:
+            self.loss = torch.compile(self.loss)  # type: ignore[method-assign]
+        if args.cuda_graphs:
+            self.update = import_module("tensordict.nn").CudaGraphModule(self.update, 5)  # type: ignore[method-assign]
 
-    def __init__(self, steps: int, num_envs: int, obs_shape: Sequence[int], dtype: torch.dtype, device: torch.device):
-        self.steps, self.filled, (stack, *frame_shape) = steps, 0, obs_shape
-        self.gib = steps * num_envs * (stack + 1) * math.prod(frame_shape) * dtype.itemsize / 2**30
-        require_memory(self.gib, "lower --num-steps or --num-envs")
-        with blame(f"the rollout does not fit on {device} (lower --num-steps or --num-envs)"):
-            self.frames = torch.empty((steps, num_envs, stack + 1, *frame_shape), dtype=dtype, device=device)
-        names = ("action", "reward", "terminated", "truncated", "log_prob", "value", "chosen")
-        self.data = {name: torch.zeros(steps, num_envs) for name in names}
+    @torch.no_grad()
+    def act(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        return self.online(obs)
 
-    def add(self, t: Transition, log_prob: np.ndarray, value: np.ndarray, chosen: np.ndarray) -> None:
-        self.frames[self.filled] = torch.from_numpy(np.concatenate([t.obs, t.next_obs[:, -1:]], 1))
-        row = t._asdict() | {"log_prob": log_prob, "value": value, "chosen": chosen}
-        for name, column in self.data.items():
-            column[self.filled] = torch.from_numpy(row[name])
-        self.filled += 1
+    def sample(self, obs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Actions drawn from the policy, their log-probabilities, and the values."""
+        log_probs, value = (x.cpu().numpy() for x in self.act(torch.as_tensor(obs, device=self.device)))
+        action = (log_probs + rng.gumbel(size=log_probs.shape)).argmax(1)
+        return action, log_probs[np.arange(len(obs)), action], value
 
-    def drain(self, value_of: Callable[[Tensor], Tensor], gamma: float, gae_lambda: float) -> Batch:
-        """Empty a full rollout into one batch. The batch's observations last until the next `add`."""
-        data, device, self.filled = self.data, self.frames.device, 0
-        terminated, cut = data["terminated"].bool(), data["truncated"].bool()
-        cut[-1] = True  # the rollout's end is one more time limit
-        next_value = data["value"].roll(-1, 0)
-        for t in cut.any(1).nonzero().flatten().tolist():  # here the next row does not hold the true successor
-            next_value[t] = value_of(self.frames[t, :, 1:])
-        advantage = gae(data["reward"], data["value"], next_value, terminated, cut, gamma, gae_lambda)
-        columns = self.frames[:, :, :-1], data["action"].long(), data["log_prob"], data["value"], advantage
-        return Batch(*(x.flatten(0, 1).to(device) for x in (*columns, data["chosen"])))
+    def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss, and its parts and diagnostics. Only chosen actions count for the policy."""
+        args, (log_probs, value) = self.args, self.online(batch.obs)
+        log_ratio = (of_action(log_probs, batch.action) - batch.log_prob) * batch.chosen
+        ratio, returns = log_ratio.exp(), batch.value + batch.advantage
+        advantage = normalize(batch.advantage, batch.chosen) if args.norm_adv else batch.advantage
+        rows = {
+            "policy_loss": clipped_policy_loss(ratio, advantage, args.clip_coef),
+            "entropy": -(log_probs.exp() * log_probs).sum(1),
+            "approx_kl": ratio - 1 - log_ratio,
+            "clipfrac": ((ratio - 1).abs() > args.clip_coef).float(),
+        }
+        means = {name: masked_mean(x, batch.chosen) for name, x in rows.items()}
+        means["value_loss"] = value_loss(value, batch.value, returns, args.clip_coef if args.clip_vloss else None)
+        loss = means["policy_loss"] + args.vf_coef * means["value_loss"] - args.ent_coef * means["entropy"]
+        return loss, {name: x.detach() for name, x in means.items()}
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        """One step of Adam. Whatever this returns is logged, as its mean."""
+        loss, metrics = self.loss(batch)
+        self.optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.online.parameters(), self.args.max_grad_norm)
+        self.optimizer.step()
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        return {"frames": self.frames[: self.filled].to("cpu", copy=True), "data": self.data}
+        return {"online": self.online.state_dict(), "optimizer": self.optimizer.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.filled, self.data = len(state["frames"]), state["data"]
-        self.frames[: self.filled] = state["frames"]
-        self.data["truncated"][self.filled - 1] = True  # a resumed run starts new episodes
-
-
-# ---- Networks ----
-
-
-class MotionConv2d(nn.Conv2d):
-    """Damps what all stacked frames share to a tenth. Doing that to the kernel is cheaper than to the input."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.conv2d(input, self.weight - 0.9 * self.weight.mean(1, keepdim=True), self.bias, self.stride)
-
-
-class PixelEncoder(nn.Module):
-    """Convolutions over uint8 frames [B, K, H, W]. This is the only place where pixels are scaled."""
-
-    def __init__(self, obs_shape: Sequence[int], convs: Sequence[tuple[int, int, int]], centered: bool):
-        super().__init__()
-        channels, side, _ = obs_shape
-        self.scale = 8 / 255 if centered else 1 / 255  # what moves is small and faint beside the background
-        self.mean_frame = nn.Buffer(torch.zeros(side, side, channels)) if centered else None
-        self.layers = nn.Sequential()
-        for out_channels, kernel, stride in convs:
-            if kernel > side:
-                raise UsageError(f"a kernel of {kernel} meets a side of {side}; raise --frame-size or change --convs")
-            conv = MotionConv2d if centered and not self.layers else nn.Conv2d
-            self.layers.extend([conv(channels, out_channels, kernel, stride), nn.ReLU(inplace=True)])
-            channels, side = out_channels, (side - kernel) // stride + 1
-        self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.out_features = channels * side * side
-
-    def forward(self, frames: Tensor) -> Tensor:
-        x = torch.stack(frames.unbind(1), -1).float()  # [B, H, W, K]: convolutions are faster with channels last
-        if self.mean_frame is not None:
-            x -= self.mean_frame
-        return self.layers(x.mul_(self.scale).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
-
-
-class VectorEncoder(nn.Module):
-    """Flattens [B, K, ...]. Bytes are the console's RAM, and this is the only place where they are scaled."""
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return (obs / 255 if obs.dtype == torch.uint8 else obs).flatten(1)
-
-
-class Body(nn.Module):
-    """Observations to features [B, F]: an encoder, then the hidden layers. Only this part may run in bf16."""
-
-    def __init__(self, args: Args, obs_shape: Sequence[int]):
-        super().__init__()
-        self.bf16, pixels = args.precision == "bf16", len(obs_shape) == 3
-        self.encoder = PixelEncoder(obs_shape, args.convs, args.center_frames) if pixels else VectorEncoder()
-        self.width = self.encoder.out_features if isinstance(self.encoder, PixelEncoder) else math.prod(obs_shape)
-        self.hidden = nn.Sequential()
-        for size in args.hidden_sizes:
-            norm = nn.LayerNorm(size) if args.layer_norm else nn.Identity()
-            self.hidden.extend([nn.Linear(self.width, size), norm, nn.ReLU()])
-            self.width = size
-        for name, weight in self.named_parameters():
-            if pixels and args.center_frames and name.endswith("bias"):  # random biases would drown what moves
-                nn.init.zeros_(weight)
-
-    def center(self, obs: Tensor) -> None:
-        """Make the mean frame of `obs` the background that a centred pixel encoder subtracts."""
-        if isinstance(self.encoder, PixelEncoder) and self.encoder.mean_frame is not None:
-            self.encoder.mean_frame.copy_(obs[:, -1].float().mean(0)[..., None])
-
-    def forward(self, obs: Tensor) -> Tensor:
-        with torch.autocast(obs.device.type, torch.bfloat16, cache_enabled=False) if self.bf16 else nullcontext():
-            return self.hidden(self.encoder(obs)).float()  # a head in bf16 would blur close actions
-
-
-class ActorCritic(nn.Module):
-    """Observations to the log-probability of each action, [B, A], and the value, [B]."""
-
-    def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int):
-        super().__init__()
-        self.bodies = nn.ModuleList(Body(args, obs_shape) for _ in range(1 + args.separate_critic))
-        width = args.hidden_sizes[-1]
-        self.actor, self.critic = nn.Linear(width, num_actions), nn.Linear(width, 1)
-        for layer in self.modules():
-            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
-                gain = 0.01 if layer is self.actor else 1 if layer is self.critic else math.sqrt(2)
-                layer.weight.data.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
-                nn.init.zeros_(layer.bias)
-
-    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        features = [body(obs) for body in self.bodies]
-        return self.actor(features[0]).log_softmax(1), self.critic(features[-1]).squeeze(1)
-
-
-# ---- Losses ----
+        self.online.load_state_dict(state["online"])
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
 
 
 def of_action(values: Tensor, action: Tensor) -> Tensor:
@@ -514,523 +312,476 @@ def value_loss(value: Tensor, old_value: Tensor, returns: Tensor, clip: float | 
     return error.mean() / 2
 
 
-# ---- Agent ----
+class ActorCritic(nn.Module):
+    """Observations to the log-probability of each action, [B, A], and the value, [B]."""
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int):
+        super().__init__()
+        bodies = [Body(args, obs_shape) for _ in range(1 + args.separate_critic)]
+        self.bodies: Any = nn.ModuleList(bodies)
+        self.actor, self.critic = nn.Linear(bodies[0].width, num_actions), nn.Linear(bodies[0].width, 1)
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+                gain = 0.01 if layer is self.actor else 1 if layer is self.critic else math.sqrt(2)
+                layer.weight.data.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        features = [body(obs) for body in self.bodies]
+        return self.actor(features[0]).log_softmax(1), self.critic(features[-1]).squeeze(1)
 
 
-@torch.no_grad()
-def muon_step(weight: Tensor, momentum: Tensor, lr: Tensor) -> None:
-    """Nesterov momentum with its singular values pushed towards 1 (arXiv 2502.16982).
+class Body(nn.Module):
+    """Observations to features [B, F]: the encoder, then the hidden layers. Only this part may run in bf16."""
 
-    torch.optim.Muon takes no convolutions and works in bf16, which many CPUs lack.
-    """
-    assert weight.grad is not None
-    x = weight.grad.lerp(momentum.lerp_(weight.grad, 0.1), 0.9).flatten(1)
-    x = x / (x.norm() + 1e-12)
-    for _ in range(3):  # Newton-Schulz iterations; the usual 5 cost more here than they gain
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    weight -= x.view(weight.shape) * (lr * 0.2 * max(x.shape) ** 0.5)  # about the size of an Adam step
+    def __init__(self, args: Args, obs_shape: Sequence[int]):
+        super().__init__()
+        self.encoder, self.hidden, self.bf16 = Encoder(args, obs_shape), nn.Sequential(), args.precision == "bf16"
+        self.width = self.encoder.width
+        for size in args.hidden_sizes:
+            norm = nn.LayerNorm(size) if args.layer_norm else nn.Identity()
+            self.hidden.extend([nn.Linear(self.width, size), norm, nn.ReLU()])
+            self.width = size
+
+    def forward(self, obs: Tensor) -> Tensor:
+        with torch.autocast(obs.device.type, torch.bfloat16, cache_enabled=False) if self.bf16 else nullcontext():
+            return self.hidden(self.encoder(obs)).float()
 
 
-class Agent:
-    """The network and its optimiser. `act`, `loss` and `update` neither read from the device nor upload to it."""
+class Encoder(nn.Module):
+    """Observations [B, K, ...] to a flat vector, through convolutions if they are frames. Only this scales bytes."""
 
-    def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int, device: torch.device):
-        self.args, self.device = args, device
-        self.online = ActorCritic(args, obs_shape, num_actions).to(device)
-        lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
-        self.momenta = {w: torch.zeros_like(w) for w in self.online.bodies.parameters() if args.muon and w.ndim > 1}
-        rest = [w for w in self.online.parameters() if w not in self.momenta]
-        self.optimizer = torch.optim.Adam(rest, lr, eps=args.adam_eps, fused=True, capturable=args.cuda_graphs)
+    def __init__(self, args: Args, obs_shape: Sequence[int]):
+        super().__init__()
+        self.layers, channels, self.scale = nn.Sequential(), obs_shape[0], (8 if args.center_frames else 1) / 255
+        if len(obs_shape) == 3:
+            self.mean_frame = nn.Buffer(torch.zeros(*obs_shape[1:], channels))
+            for out_channels, kernel, stride in args.convs:
+                self.layers.extend([nn.Conv2d(channels, out_channels, kernel, stride), nn.ReLU(inplace=True)])
+                channels = out_channels
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.width = self(torch.zeros(1, *obs_shape)).shape[1]
 
-    @torch.no_grad()
-    def act(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        return self.online(obs)
+    def center(self, obs: Tensor) -> None:
+        if obs.ndim == 4:
+            self.mean_frame.copy_(obs[:, -1].float().mean(0)[..., None])
 
-    def sample(self, obs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Actions drawn from the policy, their log-probabilities, and the values."""
-        log_probs, value = (x.cpu().numpy() for x in self.act(torch.as_tensor(obs, device=self.device)))
-        action = (log_probs + rng.gumbel(size=log_probs.shape)).argmax(1)
-        return action, log_probs[np.arange(len(obs)), action], value
+    def forward(self, obs: Tensor) -> Tensor:
+        if obs.ndim < 4:
+            return (obs / 255 if obs.dtype == torch.uint8 else obs).flatten(1)  # bytes are the console's RAM
+        x = torch.stack(obs.unbind(1), -1).float()  # [B, H, W, K]: convolutions are faster with channels last
+        x = x.sub_(self.mean_frame).mul_(self.scale)
+        return self.layers(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
 
-    def play(self, obs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The policy that is evaluated: the one that trains."""
-        return self.sample(obs, rng)[0]
 
-    def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss, and its parts and diagnostics. Only chosen actions count for the policy."""
-        args, (log_probs, value) = self.args, self.online(batch.obs)
-        log_ratio = (of_action(log_probs, batch.action) - batch.log_prob) * batch.chosen
-        ratio, returns = log_ratio.exp(), batch.value + batch.advantage
-        advantage = normalize(batch.advantage, batch.chosen) if args.norm_adv else batch.advantage
-        rows = {
-            "policy_loss": clipped_policy_loss(ratio, advantage, args.clip_coef),
-            "entropy": -(log_probs.exp() * log_probs).sum(1),
-            "approx_kl": ratio - 1 - log_ratio,
-            "clipfrac": ((ratio - 1).abs() > args.clip_coef).float(),
-        }
-        means = {name: masked_mean(x, batch.chosen) for name, x in rows.items()}
-        means["value_loss"] = value_loss(value, batch.value, returns, args.clip_coef if args.clip_vloss else None)
-        loss = means["policy_loss"] + args.vf_coef * means["value_loss"] - args.ent_coef * means["entropy"]
-        return loss, {name: x.detach() for name, x in means.items()}
+# ---- Buffer ----
+class Rollout:
+    """T steps of E environments. A step holds K + 1 frames: the first K are its observation, the last K the next."""
 
-    def update(self, batch: Batch) -> dict[str, Tensor]:
-        loss, metrics = self.loss(batch)
-        self.online.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(self.online.parameters(), self.args.max_grad_norm)
-        self.optimizer.step()
-        for weight, momentum in self.momenta.items():
-            muon_step(weight, momentum, self.optimizer.param_groups[0]["lr"])
-        return metrics
+    def __init__(self, args: Args, obs_shape: Sequence[int], dtype: torch.dtype, device: torch.device):
+        rows, (stack, *frame_shape) = args.num_steps * args.num_envs, obs_shape
+        if rows < 2 * args.num_minibatches or (args.cuda_graphs and rows % args.num_minibatches):
+            raise UsageError(f"--num-minibatches must be at most half of {rows} steps, and divide them for CUDA graphs")
+        self.filled, self.gib = 0, rows * (stack + 1) * math.prod(frame_shape) * dtype.itemsize / 2**30
+        self.device = buffer_device(self.gib, device, "lower --num-steps or --num-envs")
+        self.frames = torch.empty(args.num_steps, args.num_envs, stack + 1, *frame_shape, dtype=dtype, device=device)
+        names = ("action", "reward", "terminated", "truncated", "log_prob", "value", "chosen")
+        self.data = {name: torch.zeros(args.num_steps, args.num_envs) for name in names}
 
-    def center_frames(self, obs: Tensor) -> None:
-        for body in self.online.modules():
-            if isinstance(body, Body):
-                body.center(obs)
+    def add(self, t: Transition, log_prob: np.ndarray, value: np.ndarray, chosen: np.ndarray) -> None:
+        self.frames[self.filled] = torch.from_numpy(np.concatenate([t.obs, t.next_obs[:, -1:]], 1))
+        row = t._asdict() | {"log_prob": log_prob, "value": value, "chosen": chosen}
+        for name, column in self.data.items():
+            column[self.filled] = torch.from_numpy(row[name])
+        self.filled += 1
+
+    def drain(self, agent: Agent) -> Batch:
+        """Empty a full rollout into one batch. The batch's observations last until the next `add`."""
+        data, args, self.filled = self.data, agent.args, 0
+        terminated, cut = data["terminated"].bool(), data["truncated"].bool()
+        cut[-1] = True  # the rollout's end is one more time limit
+        next_value = data["value"].roll(-1, 0)
+        for t in cut.any(1).nonzero().flatten().tolist():  # here the next row does not hold the true successor
+            next_value[t] = agent.act(self.frames[t, :, 1:])[1]
+        advantage = gae(data["reward"], data["value"], next_value, terminated, cut, args.gamma, args.gae_lambda)
+        columns = self.frames[:, :, :-1], data["action"].long(), data["log_prob"], data["value"], advantage
+        return Batch(*(x.flatten(0, 1).to(agent.device) for x in (*columns, data["chosen"])))
 
     def state_dict(self) -> dict[str, Any]:
-        parts = {"online": self.online.state_dict(), "optimizer": self.optimizer.state_dict()}
-        return parts | {"momenta": list(self.momenta.values())}
+        return {"frames": self.frames[: self.filled].to("cpu", copy=True), "data": self.data}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.online.load_state_dict(state["online"])
-        groups = self.optimizer.state_dict()["param_groups"]  # the saved ones belong to the device that saved them
-        self.optimizer.load_state_dict(state["optimizer"] | {"param_groups": groups})
-        for momentum, saved in zip(self.momenta.values(), state["momenta"], strict=True):
-            momentum.copy_(saved)
+        self.filled, self.data = len(state["frames"]), copy.deepcopy(state["data"])
+        self.frames[: self.filled] = state["frames"]
+        self.data["truncated"][self.filled - 1] = True  # a resumed run starts new episodes
 
 
-def learning_rate_at(args: Args, step: int) -> float:
-    return args.learning_rate * (max(0.0, 1 - step / args.total_timesteps) if args.anneal_lr else 1.0)
+# ---- Environment ----
+class Transition(NamedTuple):
+    obs: np.ndarray  # [E, K, ...]
+    action: np.ndarray  # the one that was executed
+    reward: np.ndarray  # its sign, on Atari
+    next_obs: np.ndarray  # the true successor, also where the environment was then reset
+    terminated: np.ndarray  # a lost life counts
+    truncated: np.ndarray
+    reset: np.ndarray  # the whole episode is over, so the next transition starts from a new observation
 
 
-# ---- Run support: the machine, logs, checkpoints and evaluation. Skip to `train` for the algorithm. ----
+def make_env(args: Args) -> gym.Env:
+    """One environment with observations [K, ...]. Add your own wrappers here; Atari then needs --env-backend sb3."""
+    env = gym.make(args.env_id, **args.env_kwargs)
+    if not isinstance(env.unwrapped, ale_py.AtariEnv):
+        env = gym.wrappers.TransformReward(gym.wrappers.FlattenObservation(env), lambda x: np.asarray(x).item())
+        space = gym.spaces.Box(-np.inf, np.inf, (1, gym.spaces.flatdim(env.observation_space)))
+        return gym.wrappers.TransformObservation(env, lambda obs: obs[None].astype(np.float32), space)
+    if args.obs_type == "ram":  # the maximum over two frames would garble its bytes
+        return gym.wrappers.FrameStackObservation(NoopResetEnv(env, 7), 4, padding_type="zero")
+    env = WarpFrame(MaxAndSkipEnv(NoopResetEnv(env, 30), skip=4), args.frame_size, args.frame_size)
+    env = gym.wrappers.ReshapeObservation(env, (args.frame_size, args.frame_size))
+    return gym.wrappers.FrameStackObservation(env, 4, padding_type="zero")
 
 
-@contextmanager
-def blame(cause: str) -> Iterator[None]:
-    """Report any failure inside the block as a UsageError that opens with `cause`."""
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        yours = [x for x in frames if not x.filename.startswith((__file__, sys.prefix, sys.base_prefix, "<"))]
-        if not yours and isinstance(error, NameError | AttributeError | LookupError | TypeError):
-            yours = [x for x in frames if x.filename == __file__]  # it may be a slip in an edited copy of this file
-        place = f" ({type(error).__name__} at {yours[-1].filename}:{yours[-1].lineno})" if yours else ""
-        raise UsageError(f"{cause}: {error}{place}") from error
+def atari_rules(args: Args, env: Any) -> dict[str, Any]:
+    """The emulator's settings, which are the same in both back ends, and in training and evaluation."""
+    spec, ale = env.spec, env.unwrapped.ale
+    if spec.kwargs.get("frameskip", 4) not in (1, 4) or len(env.observation_space.shape) != 3:
+        raise UsageError("Atari needs RGB frames and a frame skip of 4, as in PongNoFrameskip-v4 or ALE/Pong-v5")
+    sticky = ale.getFloat("repeat_action_probability") if args.sticky_actions is None else args.sticky_actions
+    frames = spec.kwargs.get("max_num_frames_per_episode") or 108_000
+    rules = {"repeat_action_probability": sticky, "max_num_frames_per_episode": frames, "frameskip": 1}
+    if args.obs_type == "ram":
+        return rules | {"obs_type": "ram", "frameskip": 4}
+    plain = spec.kwargs.keys() <= {"game", "full_action_space", *rules} and "game" in spec.kwargs
+    if args.env_backend == "native" and (not plain or spec.max_episode_steps or spec.additional_wrappers):
+        raise UsageError("the native back end lacks this task's wrappers or settings; use --env-backend sb3")
+    return rules
 
 
-def container_limit(name: str) -> list[int]:
-    path = Path("/sys/fs/cgroup", name)
-    words = path.read_text().split() if path.exists() else []
-    return [] if "max" in words else [int(word) for word in words]
+class Environments:
+    """E environments of either back end, with Atari's lives, FIRE, reward signs and true scores in one place."""
+
+    def __init__(self, args: Args, evaluation: bool = False):
+        sys.path.append(os.getcwd())  # a module:Id may name a file in the working folder
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        env: Any = gym.make(args.env_id, **args.env_kwargs)
+        env.close()
+        extra = all(map(util.find_spec, ["imageio", "imageio_ffmpeg", "pygame"]))
+        if args.capture_video and not (extra and "rgb_array" in env.metadata.get("render_modes", [])):
+            raise UsageError("--capture-video needs a task that renders, and `pip install imageio[ffmpeg] pygame-ce`")
+        self.atari, self.kwargs = isinstance(env.unwrapped, ale_py.AtariEnv), env.spec.kwargs
+        self.fire = self.atari and env.unwrapped.get_action_meanings()[1] == "FIRE"
+        if not self.atari and (args.sticky_actions or args.obs_type == "ram"):
+            raise UsageError("--sticky-actions and --obs-type are for Atari alone")
+        limit = {"max_episode_steps": env.spec.max_episode_steps or 100_000}  # so that every evaluation ends
+        rules = atari_rules(args, env) if self.atari else limit if evaluation else {}
+        rules |= {"render_mode": "rgb_array"} if evaluation and args.capture_video else {}
+        self.native = self.atari and args.env_backend == "native" and not rules.keys() & {"obs_type", "render_mode"}
+        self.args = replace(args, env_kwargs=args.env_kwargs | rules)
+        env = make_env(self.args)  # its wrappers may change the spaces
+        env.close()
+        if not isinstance(space := env.action_space, gym.spaces.Discrete):
+            raise UsageError(f"{args.env_id} has the actions {space}; this script needs Discrete ones")
+        self.actions, self.dtype = space.start + np.arange(space.n), torch.uint8 if self.atari else torch.float32
+        self.obs_shape, self.num_actions = env.observation_space.shape, int(space.n)
+        self.protocol = {"obs_shape": self.obs_shape, "num_actions": self.num_actions, "atari": self.atari} | rules
+
+    def start(self, seeds: np.ndarray) -> closing:
+        count, same_step = len(seeds), gym.vector.AutoresetMode.SAME_STEP  # the default mode invents a transition
+        if self.native:
+            options = self.kwargs | self.args.env_kwargs | {"frameskip": 4, "autoreset_mode": same_step}
+            options |= {"img_height": self.args.frame_size, "img_width": self.args.frame_size}
+            options |= {"reward_clipping": False, "use_fire_reset": False}  # `recv` and `send` do these properly
+            self.vector: Any = ale_py.AtariVectorEnv(**options, num_envs=count, num_threads=torch.get_num_threads())
+        else:
+            self.vector = gym.vector.SyncVectorEnv([lambda: make_env(self.args)] * count, autoreset_mode=same_step)
+        self.obs, info = self.vector.reset(seed=seeds if self.native else seeds.tolist())
+        self.lives, self.must_fire = info.get("lives"), np.full(count, self.fire)
+        self.scores, self.lengths = np.zeros(count), np.zeros(count, int)
+        return closing(self.vector)
+
+    def send(self, action: np.ndarray) -> None:
+        """Start a step. The native emulators work in the background until `recv`."""
+        self.action = np.where(self.must_fire, 1, action)
+        self.sent = self.actions[self.action]  # an action out of range fails here; it would hang the emulator
+        if self.native:
+            self.vector.send(self.sent)
+
+    def recv(self) -> tuple[Transition, list[tuple[int, float, int]]]:
+        """Finish the step. Also returns (environment, true score, length) for each whole episode that ended."""
+        obs, reward, terminated, truncated, info = self.vector.recv() if self.native else self.vector.step(self.sent)
+        self.scores, self.lengths = self.scores + reward, self.lengths + 1
+        reset, next_obs, episodes = terminated | truncated, obs.copy(), []
+        for i in np.flatnonzero(reset).tolist():
+            next_obs[i] = info["final_obs"][i]
+            episodes.append((i, float(self.scores[i]), int(self.lengths[i])))
+            self.scores[i] = self.lengths[i] = 0
+        if self.atari:
+            lost_life = ~reset & (info["lives"] > 0) & (info["lives"] < self.lives)
+            reward, terminated = np.sign(reward), terminated | lost_life
+            self.lives, self.must_fire = info["lives"], (reset | lost_life) & self.fire
+        previous, self.obs = self.obs, obs
+        return Transition(previous, self.action, reward, next_obs, terminated, truncated, reset), episodes
 
 
-def require_memory(gib: float, cure: str) -> None:
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
-    memory = min([physical, *container_limit("memory.max")]) / 2**30
-    if gib + 1 > memory:  # the rest of the process needs room too
-        raise UsageError(f"the buffer needs {gib:.1f} GiB and the memory is {memory:.1f} GiB; {cure}")
+def env_seeds(seed: int, step: int, count: int, evaluation: bool = False) -> np.ndarray:
+    """Hashed rather than seed + i, so that neighbouring runs, resumes and evaluations share no environment."""
+    return np.random.default_rng([seed, step, evaluation]).integers(2**31, size=count, dtype=np.int32)
 
 
-def usable_cores(args: Args) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota, period = container_limit("cpu.max") or (cores, 1)
-    return max(1, min(cores, quota // period)) if args.threads == "auto" else args.threads
+# ---- Run support: the machine, the run folder and the command line. No algorithm lies below. ----
+class UsageError(Exception):
+    """A mistake that the user can mend: `main` prints it as one line."""
 
 
-def set_up_machine(args: Args, atari: bool) -> tuple[torch.device, Literal["fp32", "bf16"]]:
-    """Choose the device and precision, check for extras, and seed the global generators."""
-    best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    with blame(f"--device {args.device} is not available (try --device {best})"):
-        device = torch.device(best if args.device == "auto" else args.device)
-        torch.zeros(1, device=device).item()
-    if device.type == "cuda":
-        torch.cuda.set_device(device.index or 0)
-    require(args, "cuda_graphs", "off without a CUDA device", lambda on: not on or device.type == "cuda")
-    video = "imageio imageio_ffmpeg" if atari else "imageio imageio_ffmpeg pygame"
-    for flag, modules in {"capture_video": video, "track": "wandb", "cuda_graphs": "tensordict"}.items():
-        if getattr(args, flag) and not all(map(importlib.util.find_spec, modules.split())):
-            packages = modules.replace("pygame", "pygame-ce")
-            raise UsageError(f"--{flag.replace('_', '-')} needs an extra: pip install {packages}")
+def set_up(args: Args, atari: bool) -> Args:
+    """Seed the generators, tune the CPU, and return `args` with what each `auto` means on this machine."""
+    device = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
+    bf16 = atari and device == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    precision = ("bf16" if bf16 else "fp32") if args.precision == "auto" else args.precision
+    if device.startswith("cuda") and torch.cuda.is_available():
+        torch.cuda.set_device(torch.device(device).index or 0)
+    elif device.startswith("cuda") or args.cuda_graphs:
+        raise UsageError("no CUDA device is in use; try --device cpu, without --cuda-graphs")
+    torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
-    torch.set_num_threads(usable_cores(args))
-    if args.compile:  # it is lazy, and would otherwise fail only after the warm-up
-        with blame("--compile does not work here (it needs a C++ compiler)"):
-            torch.compile(torch.sin)(torch.zeros(1, device=device))
-    if platform.libc_ver()[0] == "glibc":  # keep freed memory, or every update faults its large tensors in afresh
-        for option, size in ((-1, 2**28), (-3, 2**25)):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
-            ctypes.CDLL(None).mallopt(option, size)
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
-    has_bf16 = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
-    return device, ("bf16" if atari and has_bf16 else "fp32") if args.precision == "auto" else args.precision
+    return replace(args, device=device, precision=precision, threads=torch.get_num_threads())
 
 
-@contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path`, then rename: whatever happens, the previous file stays whole."""
-    partial = path.with_suffix(".partial")
-    with blame(f"cannot write {path} (is the disk full?)"), ExitStack() as cleanup:
-        cleanup.callback(partial.unlink, missing_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-
-
-def save(path: Path, state: dict[str, Any]) -> None:
-    with atomic(path) as file:
-        torch.save({"algorithm": Args.algorithm, "format_version": FORMAT_VERSION} | state, file)
-
-
-def load(path: Path, cure: str = "give the folder of an intact run", mmap: bool = False) -> dict[str, Any]:
-    with blame(f"{path} is missing or damaged ({cure})"), zipfile.ZipFile(path) as archive:
-        if archive.testzip():  # torch.load ignores the checksums
-            raise ValueError("a checksum is wrong")
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    if not isinstance(state, dict) or state.get("algorithm") != Args.algorithm:
-        raise UsageError(f"{path} was not written by {Args.algorithm}; open it with the script that wrote it")
-    if state["format_version"] > FORMAT_VERSION:
-        raise UsageError(f"{path} has the newer format {state['format_version']}; upgrade this script")
-    return state
-
-
-@dataclass
-class Counters:
-    planned: int  # --total-timesteps when the run began
-    step: int = 0
-    updates: int = 0
-    seconds: float = 0.0  # of training, without start-up and evaluation
-    learned: int = 0  # the step up to which updates have been made, or waived during a warm-up
-    returns: list[float] = field(default_factory=list)  # of the last 10 training episodes
-
-
-def claim_folder(args: Args, protocol: dict[str, Any], exits: ExitStack, **machine: str) -> Path:
-    """Make or reopen the run folder, hold it until `exits` closes, and write config.json."""
-    name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}")
-    folder = Path(args.resume or args.run_dir or f"runs/{name}")
-    if not args.resume and folder.is_dir() and any(folder.iterdir()):
-        raise UsageError(f"{folder} is not empty; choose another --run-dir, or continue it with --resume")
-    if args.track:
-        with blame("cannot start W&B (run `wandb login`, or set WANDB_MODE=offline)"):
-            options = {"project": args.wandb_project_name, "name": str(folder), "config": asdict(args)}
-            exits.enter_context(importlib.import_module("wandb").init(sync_tensorboard=True, **options))
-    with blame(f"cannot use the run folder {folder} (it must be writable, and not held by a live run)"):
-        folder.mkdir(parents=True, exist_ok=True)
-        exits.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
-    git = subprocess.run("git rev-parse --verify HEAD", shell=True, cwd=Path(__file__).parent, capture_output=True)
-    config = {"settings": asdict(args), "protocol": protocol, "git_commit": git.stdout.decode().strip() or None}
-    libraries = [x for x in ("torch", "gymnasium", "ale_py", "numpy", "mujoco", "Box2D") if x in sys.modules]
-    config["machine"] = machine | {"threads": usable_cores(args)}  # what `auto` came to
-    config["versions"] = {name: sys.modules[name].__version__ for name in libraries}
-    path, first = folder / "config.json", folder / "config.first.json"
-    if path.exists() and not first.exists():  # a resume keeps the record of how the run began
-        path.rename(first)
-    path.write_text(json.dumps(config, indent=2) + "\n")
-    (folder / "result.json").unlink(missing_ok=True)
-    return folder
+def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
+    if device.type == "cuda" and gib + 2 < torch.cuda.mem_get_info(device)[0] / 2**30:
+        return device
+    if os.name == "posix" and gib + 1 > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30):
+        raise UsageError(f"the buffer needs {gib:.1f} GiB and the memory is {memory:.1f} GiB; {cure}")
+    return torch.device("cpu")
 
 
 class Run:
-    """The run folder's logs and checkpoints, the progress display, the clock and the stop signals."""
+    """The run folder, the counters, the clock and the stop signals. If `exits` closes early, it saves everything."""
 
-    def __init__(self, args: Args, folder: Path, counters: Counters, schedules: str, losses: str, exits: ExitStack):
-        """`schedules` names what `log` is given, and `losses` what is kept of each update."""
-        self.args, self.dir, self.counters, self.logged = args, folder, counters, replace(counters)
-        self.losses: dict[str, Any] = dict.fromkeys(losses.split(), 0.0)  # sums since the last row, on the device
-        self.spent, self.clock = {"env": 0.0, "act": 0.0, "learn": 0.0}, time.monotonic()
-        rates = [f"charts/{name}" for name in ("updates", "SPS", *schedules.split())]
-        self.tags = {  # each CSV file's TensorBoard tags; a column is named by its tag's end
-            "episodes": ["charts/episodic_return", "charts/episodic_length"],
-            "evaluations": ["eval/eval_mean"],
-            "progress": rates + [f"losses/{x}" for x in self.losses] + [f"time/{x}_share" for x in self.spent],
-        }
-        for table, tags in self.tags.items():
-            path = folder / f"{table}.csv"
-            rows = path.read_text().splitlines(keepends=True)[1:] if path.exists() else []
-            rows = [row for row in rows if row.endswith("\n") and int(row.split(",")[0]) <= counters.step]
-            header = ",".join(["step", "seconds", *(re.sub(r".*/(episodic_)?", "", tag) for tag in tags)])
-            with atomic(path) as file:  # drops what a killed run logged after its last checkpoint
-                file.write("".join([header, "\n", *rows]).encode())
-        while any(folder.glob(f"events.out.tfevents.{int(time.time())}.*")):
-            time.sleep(0.05)  # TensorBoard orders its files by the second in their names, and this one must come last
-        self.board = exits.enter_context(SummaryWriter(folder, purge_step=counters.step + 1))
-        self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=counters.step, disable=None, delay=1))
-        self.signals: list[int] = []
+    def __init__(self, args: Args, envs: Environments, agent: Agent, buffer: Any, exits: ExitStack):
+        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}")
+        self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
+        self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
+        self.planned, self.step, self.learned, self.updates, self.seconds = args.total_timesteps, 0, 0, 0, 0.0
+        self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
+        self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
+        if not args.resume and any(self.dir.glob("*")):
+            raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
+        if args.track:
+            options = {"project": args.wandb_project_name, "name": str(self.dir), "config": asdict(args)}
+            exits.enter_context(import_module("wandb").init(sync_tensorboard=True, **options))
+        exits.enter_context(filelock.FileLock(self.dir / ".lock", blocking=False))
+        self.restore() if args.resume else self.checkpoint()
+        exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+
+        machine = {"device": agent.args.device, "precision": agent.args.precision, "threads": agent.args.threads}
+        libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
+        versions = {name: sys.modules[name].__version__ for name in libraries}
+        config = {"settings": asdict(args), "protocol": envs.protocol, "machine": machine, "versions": versions}
+        for name, text in {"config.json": json.dumps(config, indent=2).encode(), "script.py": SOURCE}.items():
+            if (self.dir / name).exists() and not (first := self.dir / name.replace(".", ".first.")).exists():
+                (self.dir / name).rename(first)
+            (self.dir / name).write_bytes(text)
+        for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
+            self.rewrite(table, ["step", "seconds", *columns])
+        (self.dir / "result.json").unlink(missing_ok=True)
+        print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}")
+        self.board = exits.enter_context(SummaryWriter(self.dir, purge_step=self.step + 1))
+        self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=self.step, disable=None, delay=1))
         with suppress(ValueError):  # only the main thread can have handlers
-            for n in (signal.SIGINT, signal.SIGTERM):
-                exits.callback(signal.signal, n, signal.signal(n, self.note_signal))
+            for number in (signal.SIGINT, signal.SIGTERM):
+                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
+        exits.push(self.suspend)
+        self.clock, self.logged = time.perf_counter(), self.step
 
     def note_signal(self, number: int, _: object) -> None:
-        """The loop stops and saves between two steps. If a step hangs, a third Ctrl-C quits without saving."""
-        self.signals.append(number)
-        if self.signals.count(signal.SIGINT) >= 3:
+        self.signals.append(number)  # so that the loop stops between two steps
+        if self.signals.count(signal.SIGINT) >= 3:  # unless a step hangs
             raise KeyboardInterrupt
 
-    def banner(self, protocol: dict[str, Any], device: torch.device, precision: str, buffer: str) -> None:
-        args, cores = self.args, usable_cores(self.args)
-        print(f"{args.algorithm} on {args.env_id}, preset {args.preset}: {device}, {precision}, cores: {cores}")
-        print(f"protocol: {json.dumps(protocol)}\n{buffer}\nrun folder: {self.dir}")
-        if device.type == "cpu" and args.preset == "reference":
-            sooner = "fast" if protocol.get("atari", True) else "classic"
-            print(f"The reference settings are slow on a CPU; --preset {sooner} learns much sooner.")
-        if self.finished():
-            print("The run has reached its end; to go on, raise --total-timesteps or --target-return (None drops it).")
-
-    def lap(self, phase: str | None) -> None:
-        """Charge the time since the last lap to `phase`; None leaves it out of the training time."""
-        elapsed, self.clock = time.monotonic() - self.clock, time.monotonic()
-        if phase:
-            self.spent[phase] += elapsed
-            self.counters.seconds += elapsed
-
-    def due(self, period: int) -> bool:
-        return period > 0 and self.counters.step % period < self.args.num_envs
-
     def finished(self) -> bool:
-        c, target = self.counters, self.args.target_return
-        reached = target is not None and len(c.returns) == 10 and sum(c.returns) / 10 >= target
-        return reached or c.step >= self.args.total_timesteps
+        target = self.args.target_return
+        reached = target is not None and len(self.returns) == 10 and sum(self.returns) / 10 >= target
+        return reached or self.step >= self.args.total_timesteps
 
-    def write(self, table: str, step: int, *values: float) -> None:
-        with (self.dir / f"{table}.csv").open("a") as file:
-            print(step, round(self.counters.seconds, 3), *values, sep=",", file=file)
-        for tag, value in zip(self.tags[table], values, strict=True):
-            if not math.isnan(value):
-                self.board.add_scalar(tag, value, step)
+    def lap(self, phase: str) -> None:
+        previous, self.clock = self.clock, time.perf_counter()
+        self.spent[phase] += self.clock - previous
+        self.seconds += self.clock - previous
 
-    def record_step(self, episodes: list[tuple[int, float, int]]) -> None:
-        self.bar.update(self.args.num_envs)
+    def record_update(self, metrics: dict[str, Any]) -> None:
+        self.updates += 1
+        for name, value in metrics.items():  # summed on the device, so that nothing waits for it
+            self.totals[name] += torch.as_tensor(value).detach().float().mean()
+            self.counts[name] += 1
+
+    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: float) -> None:
+        args = self.args
+        self.bar.update(args.num_envs)
         for i, score, length in episodes:  # environment i took step i + 1 of the last E
-            self.write("episodes", self.counters.step - self.args.num_envs + i + 1, score, length)
-            self.counters.returns = [*self.counters.returns[-9:], score]
-            self.bar.set_postfix_str(f"return {np.mean(self.counters.returns):.1f}", refresh=False)
+            scalars = {"charts/episodic_return": score, "charts/episodic_length": length}
+            self.write("episodes", self.step - args.num_envs + i + 1, scalars)
+            self.returns = [*self.returns[-9:], score]
+            self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
+        if self.step % args.log_frequency < args.num_envs or self.finished():
+            self.log({"updates": self.updates, "SPS": (self.step - self.logged) / sum(self.spent.values())} | schedules)
+        if args.eval_episodes and args.eval_frequency and self.step % args.eval_frequency < args.num_envs:
+            scores = evaluate(args, self.agent, self.dir, self.step, self.signals)
+            self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
+            self.clock = time.perf_counter()
+        if self.step % args.checkpoint_frequency < args.num_envs or self.finished():
+            self.checkpoint()
+        if self.signals:
+            sys.exit(128 + self.signals[0])
 
-    def record_update(self, losses: dict[str, Tensor]) -> None:
-        self.counters.updates += 1
-        self.losses = {name: total + losses[name] for name, total in self.losses.items()}
-
-    def check_finite(self, *weights: Tensor) -> None:
-        if not all(torch.as_tensor(x).isfinite().all() for x in (*self.losses.values(), *weights)):
-            cure = f"check rewards and observations, or lower --learning-rate; {self.dir} keeps a good checkpoint"
-            raise UsageError(f"the loss is not finite by step {self.counters.step}: {cure}")
-
-    def log(self, *schedules: float) -> None:
+    def log(self, charts: dict[str, float]) -> None:
         self.check_finite()
-        c, seconds = self.counters, sum(self.spent.values())
-        speed, updates = (c.step - self.logged.step) / seconds, c.updates - self.logged.updates
-        losses = [float(total) / updates if updates else math.nan for total in self.losses.values()]
-        shares = [spent / seconds for spent in self.spent.values()]
-        self.write("progress", c.step, c.updates, speed, *schedules, *losses, *shares)
-        if self.bar.disable:
-            left = max(0, self.args.total_timesteps - c.step) / speed
-            score = f"return {np.mean(c.returns):.1f}" if c.returns else "no episode yet"
-            print(f"step {c.step}, {speed:.0f} steps/s, {score}, {left / 60:.0f} min left", flush=True)
-        self.losses, self.spent = dict.fromkeys(self.losses, 0.0), dict.fromkeys(self.spent, 0.0)
-        self.logged = replace(c)
+        scalars = {f"charts/{name}": value for name, value in charts.items()}
+        scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
+        scalars |= {f"time/{x}_share": self.spent[x] / sum(self.spent.values()) for x in ("env", "act", "learn")}
+        self.write("progress", self.step, scalars)
+        if self.bar.disable and self.returns:  # there is no terminal for the bar
+            print(f"step {self.step}, {charts['SPS']:.0f} steps/s, return {np.mean(self.returns):.1f}", flush=True)
+        self.totals, self.counts, self.spent = (defaultdict(int) for _ in range(3))
+        self.logged = self.step
 
-    def checkpoint(self, agent: Agent, rng: np.random.Generator) -> None:
-        self.check_finite(*agent.optimizer.param_groups[0]["params"])
-        self.board.flush()
-        state = {"settings": asdict(self.args), "counters": asdict(self.counters), "agent": agent.state_dict()}
-        state |= {"generators": {"numpy": rng.bit_generator.state, "torch": torch.get_rng_state()}}
-        save(self.dir / "checkpoint.pt", state)
+    def write(self, table: str, step: int, scalars: dict[str, float]) -> None:
+        row = {"step": step, "seconds": round(self.seconds, 3)}
+        for tag, value in scalars.items():
+            self.board.add_scalar(tag, value, step)
+            row[re.sub(r"^\w+/(episodic_)?", "", tag)] = value
+        if row.keys() - self.columns[table]:
+            self.rewrite(table, list(row))
+        with (self.dir / f"{table}.csv").open("a") as file:
+            print(*(row.get(name, "nan") for name in self.columns[table]), sep=",", file=file)
+
+    def rewrite(self, table: str, columns: list[str]) -> None:
+        """Give a CSV file the columns that it lacks, and drop what a killed run logged after its last checkpoint."""
+        (path := self.dir / f"{table}.csv").touch()
+        old = csv.DictReader(path.read_text().splitlines())
+        self.columns[table] = list(dict.fromkeys([*columns, *(old.fieldnames or [])]))
+        with atomic(path, "w") as file:
+            new = csv.DictWriter(file, self.columns[table], restval="nan", lineterminator="\n")
+            new.writeheader()
+            new.writerows(row for row in old if None not in row.values() and int(row["step"]) <= self.step)
+
+    def check_finite(self) -> None:
+        losses = [total for name, total in self.totals.items() if name.endswith("loss")]
+        if not all(x.isfinite().all() for x in (*losses, *self.agent.online.parameters())):
+            raise UsageError(f"the loss is not finite by step {self.step}; check the task, or lower --learning-rate")
+
+    def checkpoint(self) -> None:
+        self.check_finite()
+        counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
+        state = {"settings": asdict(self.args), "agent": self.agent.state_dict()}
+        state["counters"] = counters | {"seconds": self.seconds, "returns": self.returns}
+        state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
+        with atomic(self.dir / "checkpoint.pt", "wb") as file:
+            torch.save(FORMAT | state, file)
         (self.dir / "replay.pt").unlink(missing_ok=True)  # it belonged to the previous checkpoint
 
-    def suspend(self, buffer: dict[str, Any]) -> NoReturn:
-        """After a stop signal and a checkpoint: save the buffer too, and exit."""
-        save(self.dir / "replay.pt", buffer)
-        program = [sys.executable, sys.argv[0]] if sys.argv[0].endswith(".py") else sys.argv[:1]
-        print(f"Saved at step {self.counters.step}. Continue with: {shlex.join([*program, '--resume', str(self.dir)])}")
-        sys.exit(128 + self.signals[0])
+    def suspend(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind not in (None, KeyboardInterrupt):
+            self.checkpoint()
+            with atomic(self.dir / "replay.pt", "wb") as file:
+                torch.save(FORMAT | self.buffer.state_dict(), file)
+            print(f"Saved at step {self.step}. Continue with --resume {self.dir}")
 
-    def finish(self, scores: dict[str, Any]) -> dict[str, Any]:
-        if not (c := self.counters).updates:
-            print("The run ended before its first update, so the agent has learnt nothing.")
-        result = {"steps": c.step, "updates": c.updates, "seconds": c.seconds} | scores
+    def restore(self) -> None:
+        saved = load(self.dir / "checkpoint.pt")
+        self.agent.load_state_dict(saved["agent"])
+        vars(self).update(saved["counters"])
+        if self.step >= self.args.total_timesteps + self.args.num_envs:
+            raise UsageError(f"--total-timesteps must be at least the {self.step} steps done")
+        torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
+        torch.set_rng_state(saved["generators"]["torch"])
+        self.rng.bit_generator.state = saved["generators"]["numpy"]
+        if (self.dir / "replay.pt").exists():
+            self.buffer.load_state_dict(load(self.dir / "replay.pt", mmap=True))
+        elif not self.finished():
+            print("No saved replay: there are no updates until the saved policy has warmed up a new one.")
+
+    def finish(self) -> dict[str, Any]:
+        self.envs.vector.close()  # some tasks allow only one open instance
+        result = evaluate(self.args, self.agent, self.dir, self.step, self.signals)
+        result |= {"updates": self.updates, "seconds": self.seconds}
         (self.dir / "result.json").write_text(json.dumps(result, indent=2) + "\n")
         return result
 
 
-def restore(folder: str, agent: Agent, rng: np.random.Generator) -> Counters:
-    with blame(f"the checkpoint in {folder} does not fit this script"):
-        state = load(Path(folder, "checkpoint.pt"))
-        agent.load_state_dict(state["agent"])
-        torch.manual_seed(state["settings"]["seed"] + (state["counters"]["step"] << 32))  # a fresh stream for a GPU
-        torch.set_rng_state(state["generators"]["torch"])
-        rng.bit_generator.state = state["generators"]["numpy"]
-        return Counters(**state["counters"])
+@contextmanager
+def atomic(path: Path, mode: str) -> Iterator[Any]:
+    with path.with_suffix(".partial").open(mode) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    path.with_suffix(".partial").replace(path)  # until this line the previous file stays whole
 
 
-def evaluate(
-    args: Args, protocol: dict[str, Any], agent: Agent, video: Path, stop: Sequence[int] = ()
-) -> dict[str, Any]:
-    """Play whole episodes with fresh environments and generators, until done or until `stop` holds a signal."""
-    if args.eval_episodes == 0:
-        return {"eval_returns": [], "eval_mean": None}
-    if not protocol["atari"]:
-        args = replace(args, env_kwargs=args.env_kwargs | {"max_episode_steps": protocol["max_eval_steps"]})
-    count = 1 if args.capture_video else min(args.num_envs, args.eval_episodes)
-    quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
-    seeds = env_seeds(args.seed, 0, count, evaluation=True)
-    rng, returns, writer = np.random.default_rng(seeds), list[float](), None
-    with closing(Environments(args, protocol, seeds, args.capture_video)) as envs, ExitStack() as open_video:
-        while quota.any() and not stop:
-            if args.capture_video:
-                if writer is None or writer.closed:
-                    video.parent.mkdir(exist_ok=True)
-                    path = f"{video}-seed{args.seed}-sticky{protocol.get('sticky_actions', 0)}-{len(returns)}.mp4"
-                    imageio = importlib.import_module("imageio.v2")
-                    writer = open_video.enter_context(imageio.get_writer(path, fps=30, macro_block_size=2))
-                writer.append_data(envs.envs.render()[0])
-            envs.send(agent.play(envs.obs, rng))
-            for i, score, _ in envs.recv()[1]:
-                open_video.close()
-                if quota[i] > 0:
-                    quota[i] -= 1
-                    returns.append(score)
-    return {"eval_returns": returns, "eval_mean": float(np.mean(returns)) if returns else None}
-
-
-def parse_flags(argv: Sequence[str] | None, defaults: Args) -> Args:
+def load(path: Path, mmap: bool = False) -> dict[str, Any]:
     try:
-        with redirect_stderr(io.StringIO()) as box:
-            return tyro.cli(Args, args=argv, default=defaults)
-    except SystemExit as stop:
-        if not stop.code:  # --help
-            raise
-        text = re.sub(r"(?m)\x1b\[[\d;]*m|\A.*\n|[│─╰╯]|-{3,}|^[|+]|[|+]$", "", box.getvalue())  # drops tyro's frame
-        raise UsageError(re.split("Got errors|Argument helptext|For full", text)[0] + "(see --help)") from None
+        state = torch.load(path, map_location="cpu", mmap=mmap)
+        algorithm, version = state["algorithm"], state["format_version"]
+    except Exception as error:
+        raise UsageError(f"{path} is missing, damaged or not from one of these scripts") from error
+    if algorithm != Args.algorithm or version > FORMAT["format_version"]:
+        raise UsageError(f"{path} is from {algorithm}, in format {version}; open it with the script that wrote it")
+    if version < FORMAT["format_version"]:
+        raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {path.parent}")
+    return state
+
+
+def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
+    def parse(words: list[str]) -> Any:
+        if not np.isfinite(value := float(words[0])) or kind(value) != value or not holds(value):
+            raise ValueError(f"{words[0]} is not {rule}")
+        return kind(value)  # so that 1e6 is a whole number
+
+    return Spec(1, kind.__name__.upper(), parse, lambda x: isinstance(x, int | float), lambda x: [str(x)])
+
+
+FORMAT: dict[str, Any] = {"algorithm": Args.algorithm, "format_version": 2}
+SOURCE, CORES = Path(__file__).read_bytes(), torch.get_num_threads()
+Spec = tyro.constructors.PrimitiveConstructorSpec
+Size = Annotated[int, number(int, "a whole number above 0", lambda x: x > 0)]
+Count = Annotated[int, number(int, "a whole number, 0 or more", lambda x: x >= 0)]
+Real = Annotated[float, number(float, "a finite number", lambda x: True)]
+Positive = Annotated[float, number(float, "a number above 0", lambda x: x > 0)]
+Amount = Annotated[float, number(float, "a number, 0 or more", lambda x: x >= 0)]
+Share = Annotated[float, number(float, "between 0 and 1", lambda x: 0 <= x <= 1)]
+Json = Annotated[Any, Spec(1, "JSON", lambda x: dict(json.loads(x[0])), lambda _: True, lambda x: [json.dumps(x)])]
+T = TypeVar("T")
+Free = Annotated[T, "resume", "evaluate"]
+EvalFree = Annotated[T, "evaluate"]
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     """Flags override the preset or, with --resume and --evaluate, the saved settings."""
-    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)  # these choose the others' defaults
-    for flag in ("--preset", "--env-id --env_id", "--resume", "--evaluate"):
-        peek.add_argument(*flag.split(), nargs="?")
-    chosen = peek.parse_known_args(argv)[0]
-    if not (folder := chosen.resume or chosen.evaluate):
-        preset = PRESETS.get(chosen.preset, Args())
-        return parse_flags(argv, replace(preset, **Args.by_task.get((preset.preset, chosen.env_id), {})))
-    with blame(f"the settings in {folder} do not fit this script"):
-        saved = Args(**load(Path(folder, "checkpoint.pt"))["settings"] | {"run_dir": None, "resume": None})
-    free = "resume evaluate total_timesteps target_return log_frequency checkpoint_frequency track wandb_project_name"
-    free += " eval_episodes eval_frequency eval_epsilon capture_video device precision threads split_cores"
-    free += " compile cuda_graphs"
-    if chosen.evaluate:
-        free += " seed env_kwargs sticky_actions env_backend"
-        saved = replace(saved, device="auto", compile=False, cuda_graphs=False, track=False, capture_video=False)
-        saved = replace(saved, eval_episodes=saved.eval_episodes or Args.eval_episodes)
-    args = parse_flags(argv, saved)
-    for name, value in asdict(saved).items():
-        if name not in free.split() and getattr(args, name) != value:
+    args, _ = tyro.cli(Args, args=argv, add_help=False, return_unknown_args=True)
+    if "" in (folders := [args.run_dir, args.resume, args.evaluate]) or folders.count(None) < 2:
+        raise UsageError("give only one of --run-dir, --resume and --evaluate, and name a folder")
+    if not (folder := args.resume or args.evaluate):
+        return tyro.cli(Args, args=argv, default=PRESETS[args.preset])
+    settings = load(Path(folder, "checkpoint.pt"))["settings"] | {"run_dir": None, "resume": None}
+    if unknown := settings.keys() - asdict(args):
+        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {folder}/script.py")
+    if args.evaluate:
+        settings |= {"device": "auto", "cuda_graphs": False, "capture_video": False}
+        settings["eval_episodes"] = settings["eval_episodes"] or Args.eval_episodes
+    args, hints = tyro.cli(Args, args=argv, default=Args(**settings)), get_type_hints(Args, include_extras=True)
+    for name, value in asdict(Args(**settings)).items():
+        if asdict(args)[name] != value and ("resume" if args.resume else "evaluate") not in get_args(hints[name]):
             raise UsageError(f"--{name.replace('_', '-')} cannot change: the run in {folder} has {value}")
     return args
-
-
-# ---- Training ----
-
-
-def epochs(args: Args, batch: Batch, update: Callable[[Batch], dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """Learn from one rollout in shuffled minibatches, and yield the metrics of each update."""
-    explained = 1 - batch.advantage.var() / (batch.value + batch.advantage).var().clamp(min=1e-8)
-    for _ in range(args.update_epochs):
-        kl = torch.zeros_like(explained)
-        for rows in torch.randperm(len(batch.action), device=batch.action.device).tensor_split(args.num_minibatches):
-            metrics = update(Batch(*(x.index_select(0, rows) for x in batch)))
-            kl += metrics["approx_kl"] / args.num_minibatches
-            yield metrics | {"explained_variance": explained}
-        if args.target_kl is not None and kl > args.target_kl:
-            break
-
-
-def train(args: Args) -> dict[str, Any]:
-    """Train, resume or evaluate, as `args` says, and return the result."""
-    protocol = env_protocol(args)
-    device, precision = set_up_machine(args, protocol["atari"])
-    agent = Agent(replace(args, precision=precision), protocol["obs_shape"], protocol["num_actions"], device)
-    rng, folder = np.random.default_rng(args.seed), args.resume or args.evaluate
-    c = restore(folder, agent, rng) if folder else Counters(args.total_timesteps)
-    if args.evaluate:
-        return {"steps": c.step} | evaluate(args, protocol, agent, Path(args.evaluate, f"videos/step{c.step}"))
-    require(args, "total_timesteps", f"at least the {c.step} steps done", lambda x: x + args.num_envs > c.step)
-
-    dtype = torch.uint8 if protocol["atari"] else torch.float32
-    rollout = Rollout(args.num_steps, args.num_envs, protocol["obs_shape"], dtype, device)
-    if folder and (path := Path(folder, "replay.pt")).exists():
-        rollout.load_state_dict(load(path, "delete it to resume without"))
-    if args.compile:
-        agent.loss = torch.compile(agent.loss)  # type: ignore[method-assign]
-    update = agent.update
-    if args.cuda_graphs:
-        update = importlib.import_module("tensordict.nn").CudaGraphModule(update, warmup=5)
-
-    envs = Environments(args, protocol, env_seeds(args.seed, c.step, args.num_envs))
-    with closing(envs), ExitStack() as exits:
-        losses = "policy_loss value_loss entropy approx_kl clipfrac explained_variance"
-        run_dir = claim_folder(args, protocol, exits, device=str(device), precision=precision)
-        run = Run(args, run_dir, c, "learning_rate", losses, exits)
-        run.banner(protocol, device, precision, f"rollout: {rollout.gib:.2g} GiB on {device}")
-        if not args.resume:
-            run.checkpoint(agent, rng)
-        elif not rollout.filled and not run.finished():
-            print("No saved rollout: the saved policy refills it before it learns.")
-
-        while not run.finished() and not run.signals:
-            action, log_prob, value = agent.sample(envs.obs, rng)
-            chosen = ~envs.must_fire  # also where the policy drew FIRE itself: leaving only those in would favour it
-            run.lap("act")
-
-            envs.send(action)
-            transition, episodes = envs.recv()
-            rollout.add(transition, log_prob, value, chosen)
-            c.step += args.num_envs
-            run.lap("env")
-
-            learning_rate = learning_rate_at(args, c.learned)
-            if rollout.filled == args.num_steps:
-                batch = rollout.drain(lambda obs: agent.act(obs)[1], args.gamma, args.gae_lambda)
-                agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
-                if args.center_frames and batch.obs.ndim == 4 and c.learned == 0:
-                    agent.center_frames(batch.obs)  # this changes the input, so the rollout serves nothing else
-                else:
-                    for metrics in epochs(args, batch, update):
-                        run.record_update(metrics)
-                c.learned = c.step
-            run.lap("learn")
-
-            run.record_step(episodes)
-            if run.due(args.log_frequency) or run.finished():
-                run.log(learning_rate)
-            if run.due(args.eval_frequency) and args.eval_episodes:
-                scores = evaluate(args, protocol, agent, run.dir / f"videos/step{c.step}", run.signals)
-                run.lap(None)
-                if not run.signals:
-                    run.write("evaluations", c.step, scores["eval_mean"])
-            if run.due(args.checkpoint_frequency) or run.finished():
-                run.checkpoint(agent, rng)
-
-        run.bar.close()
-        scores = evaluate(args, protocol, agent, run.dir / f"videos/step{c.step}", run.signals)
-        if run.signals:
-            run.checkpoint(agent, rng)
-            run.suspend(rollout.state_dict())
-        return run.finish(scores)
 
 
 def main() -> None:
     try:
         print(json.dumps(train(parse_args())))
-    except (UsageError, OSError) as error:
-        sys.exit("error: " + " ".join(str(error).split()))
-    except KeyboardInterrupt:
-        sys.exit(130)
+    except (UsageError, gym.error.Error, ModuleNotFoundError, filelock.Timeout) as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

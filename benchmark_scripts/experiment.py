@@ -132,7 +132,7 @@ class Accepted(BaseException):
 def command_line(script: Path, task: str, seeds: list[int], flags: str, settings: dict[str, Any]) -> list[str]:
     """The flags for a task, without a seed. Raises what the script would, had it been started with them.
 
-    A copy of a script that has lost `parse_args` or `set_up_machine` is checked only as far as it can be.
+    A copy of a script that has lost `parse_args` or `set_up` is checked only as far as it can be.
     """
     words = [*shlex.split(flags.replace("\xa0", " ")), *as_flags(settings)]  # web pages have no-break spaces
     for word in words:
@@ -141,9 +141,12 @@ def command_line(script: Path, task: str, seeds: list[int], flags: str, settings
     words = ["--env-id", task, *words]
     if all(text in script.read_text(errors="replace") for text in ("def parse_args(", "__main__")):
         module = import_script(script)
-        args, *_ = [module.parse_args([*words, "--seed", str(seed)]) for seed in {min(seeds), max(seeds)}]
-        if hasattr(module, "set_up_machine"):  # the machine that will run it may be another
-            with suppress(Accepted), mock.patch.object(module, "set_up_machine", side_effect=Accepted):
+        try:
+            args, *_ = [module.parse_args([*words, "--seed", str(seed)]) for seed in {min(seeds), max(seeds)}]
+        except SystemExit:  # tyro has printed the reason
+            raise ValueError(f"{script.name} refuses these flags: {shlex.join(words)}") from None
+        if hasattr(module, "set_up"):  # the machine that will run it may be another
+            with suppress(Accepted), mock.patch.object(module, "set_up", side_effect=Accepted):
                 module.train(args)
     return words
 

@@ -1,7 +1,7 @@
 """Draw the README's learning curves from the committed results, and its animation from an evaluation video.
 
 python benchmark_scripts/figures.py curve
-python benchmark_scripts/figures.py animation --video runs/pong/videos/step150000-seed1-sticky0.0-0.mp4
+python benchmark_scripts/figures.py animation --video runs/pong/videos/VIDEO.mp4
 """
 
 import csv
@@ -15,12 +15,12 @@ from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
 IMAGES = HERE.parent / "docs/images"
-TITLES = {"qrdqn": "QR-DQN", "dqn": "DQN", "ppo": "PPO"}
+TITLES = {"speedrun": "Speedrun", "qrdqn": "QR-DQN, fast", "dqn": "DQN, fast", "ppo": "PPO, fast"}
 
 
 def curve(results: Path = HERE / "results", out: Path = IMAGES / "pong_curves.png") -> None:
     """The mean of the last ten training games against time: a panel for each script, and a line for each seed."""
-    figure = Figure(figsize=(9, 3), layout="constrained")
+    figure = Figure(figsize=(11, 3), layout="constrained")
     for axes, (algorithm, title) in zip(figure.subplots(1, len(TITLES), sharey=True), TITLES.items(), strict=True):
         with (results / f"{algorithm}_pong_games.csv").open() as file:
             for seed, rows in itertools.groupby(csv.DictReader(file), lambda row: row["seed"]):
@@ -28,7 +28,7 @@ def curve(results: Path = HERE / "results", out: Path = IMAGES / "pong_curves.pn
                 means = np.convolve(scores, np.ones(10) / 10, "valid")
                 axes.plot(seconds[9:] / 60, means, marker="o", markevery=[-1], linewidth=1, label=f"seed {seed}")
         axes.axhline(18, color="grey", linestyle=":")
-        axes.set(title=f"{title}, --preset fast", xlabel="minutes of training", ylim=(-21.5, 21.5), xlim=(0, None))
+        axes.set(title=title, xlabel="minutes of training", ylim=(-21.5, 21.5), xlim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, loc="lower right", fontsize="small")
     figure.axes[0].set_ylabel("Pong, mean of the last ten games")

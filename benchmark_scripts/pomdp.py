@@ -81,19 +81,19 @@ class Referee:
 
 
 def solve_one(runs: Path, name: str, seed: int, flags: str) -> None:
-    task, folder, play = TASKS[name], runs / f"{name}_{seed}", sacd.play_episodes
+    task, folder, play = TASKS[name], runs / f"{name}_{seed}", sacd.evaluate
     referee = Referee(task.bar, seed)
 
-    def judged(args: Any, make: Any, limit: int, agent: Any, video: Path, stop: list[int]) -> Row:
+    def judged(args: Any, agent: Any, folder: Path, step: int, stop: list[int]) -> Row:
         def mean_return(episodes: int, seed: int) -> float:
-            return play(replace(args, eval_episodes=episodes, seed=seed), make, limit, agent, video)["eval_mean"]
+            return play(replace(args, eval_episodes=episodes, seed=seed), agent, folder, step)["eval_mean"]
 
-        if not stop and referee.solved(int(video.name.removeprefix("step")), mean_return):
+        if not stop and referee.solved(step, mean_return):
             signal.raise_signal(signal.SIGTERM)  # the script saves, as it would for a user
         return {"eval_mean": referee.curve[-1][1]}
 
     command = f"{task.flags} --seed {seed} --eval-frequency {task.every} --device cpu {flags} --run-dir"
-    with mock.patch.object(sacd, "play_episodes", judged):
+    with mock.patch.object(sacd, "evaluate", judged):
         try:
             sacd.train(sacd.parse_args([*command.split(), str(folder)]))
         except SystemExit:
@@ -117,7 +117,7 @@ def solve(
 
 def peer_one(runs: Path, seed: int, total_timesteps: int) -> None:
     def make() -> Any:
-        return sacd.make_pomdp(sacd.Args(env_id="CartPole-V")).env.env  # without the wrappers that only ours needs
+        return sacd.make_pomdp(sacd.Args(env_id="CartPole-V")).env  # without the wrapper that only ours needs
 
     torch.set_num_threads(CORES)
     envs = VecNormalize(make_vec_env(make, 8, seed=seed), gamma=0.98)
@@ -162,13 +162,15 @@ def replay(steps: int = 20_000, out: Path = RESULTS) -> None:
     rows, rng = [], np.random.default_rng(1)
     for env_id in ("CartPole-V", "LunarLander-V", "DelayedCatch", "MiniGrid-LavaCrossingS9N1-v0"):
         args = sacd.Args(env_id=env_id, buffer_size=steps // 2)
-        protocol, envs = sacd.pomdp_protocol(args), sacd.Tasks(lambda a=args: sacd.make_pomdp(a), np.ones(1))
-        buffer, gib = sacd.make_sequence_replay(args, protocol["observation"], torch.device("cpu"))
-        for _ in range(steps):
-            buffer.add(envs.step(rng.integers(protocol["num_actions"], size=1))[0])
+        envs = sacd.Environments(args)
+        buffer = sacd.SequenceReplay(args, envs.parts, torch.device("cpu"))
+        with envs.start(np.ones(1, int)):
+            for _ in range(steps):
+                buffer.add(*envs.step(rng.integers(envs.num_actions, size=1))[0])
         *_, burn_in, length = buffer.locate(np.arange(len(buffer))).T
         observation = sum(x[0, 0].nbytes for name, x in buffer.data.items() if name.startswith("observation"))
-        rows.append({"env_id": env_id, "observation": observation, "step": gib * 2**30 / (length - burn_in).sum()})
+        step = buffer.gib * 2**30 / (length - burn_in).sum()
+        rows.append({"env_id": env_id, "observation": observation, "step": step})
         print(rows[-1])
     write_rows(out / "sacd_replay_bytes.csv", rows)
 

@@ -1,9 +1,10 @@
 """Measure speed and memory beside Stable-Baselines3 and sb3-contrib, and learning times. Use a quiet Linux machine.
 
 python benchmark_scripts/speed.py throughput
+python benchmark_scripts/speed.py against --baseline OTHER_CHECKOUT/algos
 python benchmark_scripts/speed.py memory
 python benchmark_scripts/speed.py priorities
-python benchmark_scripts/speed.py pong --algorithm qrdqn --runs runs/timed
+python benchmark_scripts/speed.py pong --algorithm speedrun --runs runs/timed
 """
 
 import csv
@@ -22,13 +23,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import tyro
 
 HERE = Path(__file__).resolve().parent
 ALGOS, RESULTS, CORES = HERE.parent / "algos", HERE / "results", len(os.sched_getaffinity(0))
 STEPS_PER_UPDATE = {"qrdqn": 4, "dqn": 4, "ppo": 64, "ddpg": 1}
-Atari = Literal["qrdqn", "dqn", "ppo"]
+DQN_RUN = "--total-timesteps 2048 --log-frequency 1024 --learning-starts 768 --start-e 0.01 --buffer-size 100000"
+SHORT_RUNS = {  # each is timed from its first log row on, by when it has begun to learn
+    "qrdqn_atari": DQN_RUN,
+    "dqn_atari": DQN_RUN,
+    "ppo_atari": "--total-timesteps 3072 --log-frequency 1024",
+    "ddpg_continuous": "--total-timesteps 2048 --log-frequency 1024 --learning-starts 768",
+    "sacd_rnn_pomdp": "--total-timesteps 1280 --log-frequency 1024",
+}
+Atari = Literal["speedrun", "qrdqn", "dqn", "ppo"]
 Algorithm = Literal["qrdqn", "dqn", "ppo", "ddpg"]
 Row = dict[str, Any]
 
@@ -63,6 +73,15 @@ def hardware(device: str) -> str:
     return name if device == "cpu" else f"{torch.cuda.get_device_name()} with {name}"
 
 
+def timed_run(script: Path, flags: str) -> Row:
+    """A script's speed and updates between the first and the last row of its log."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = run(script, f"{flags} --eval-episodes 0 --run-dir", folder)
+        first, *_, last = read_rows(Path(folder, "progress.csv"))
+    steps, seconds, updates = (float(last[key]) - float(first[key]) for key in ("step", "seconds", "updates"))
+    return result | {"steps_per_second": steps / seconds, "updates": int(updates)}
+
+
 def measure(algorithm: Algorithm, peer: bool, flags: str, timed: int, untimed: int = 1024) -> Row:
     """One run on Pong (DDPG: Pendulum) at the reference settings. Updates begin 256 steps before the timed part."""
     flags += f" --total-timesteps {untimed + timed} --threads {CORES}"
@@ -71,12 +90,8 @@ def measure(algorithm: Algorithm, peer: bool, flags: str, timed: int, untimed: i
         result = run(HERE / "peers.py", f"{flags} --algorithm {algorithm} --timed-steps {timed}")
     else:
         flags += {"ppo": "", "ddpg": " --policy-frequency 1"}.get(algorithm, " --start-e 0.01")
-        flags += f" --eval-episodes 0 --log-frequency {untimed} --run-dir"
-        with tempfile.TemporaryDirectory() as folder:
-            result = run(ALGOS / f"{algorithm}_{'continuous' if algorithm == 'ddpg' else 'atari'}.py", flags, folder)
-            first, *_, last = read_rows(Path(folder, "progress.csv"))
-        steps, seconds, updates = (float(last[key]) - float(first[key]) for key in ("step", "seconds", "updates"))
-        result |= {"steps_per_second": steps / seconds, "updates": int(updates)}
+        script = ALGOS / f"{algorithm}_{'continuous' if algorithm == 'ddpg' else 'atari'}.py"
+        result = timed_run(script, f"{flags} --log-frequency {untimed}")
     if result["updates"] != timed // STEPS_PER_UPDATE[algorithm]:
         sys.exit(f"error: {algorithm} {flags} made {result['updates']} updates in {timed} steps: not comparable")
     return result
@@ -116,6 +131,18 @@ def throughput(
             print(f"{algorithm:6} {name:18} {statistics.median(values):7.1f} steps/s  {ratio:.2f}x", flush=True)
 
 
+def against(baseline: Path, scripts: tuple[str, ...] = tuple(SHORT_RUNS), rounds: int = 3, out: Path = RESULTS) -> None:
+    """Steps a second at the reference settings, in turn with the scripts of the same names in the folder `baseline`."""
+    rows = []
+    for name, i in itertools.product(scripts, range(rounds)):
+        flags, row = f"{SHORT_RUNS[name]} --device cpu --precision fp32 --threads {CORES}", {}
+        for label, folder in [("baseline", baseline), ("ours", ALGOS)][:: (-1) ** i]:
+            row[label] = timed_run(folder / f"{name}.py", flags)["steps_per_second"]
+        rows.append({"script": name, "round": i + 1, "baseline": row["baseline"], "ours": row["ours"]})
+        print(rows[-1], f"{row['ours'] / row['baseline']:.2f}x", flush=True)
+    write_rows(out / "against_baseline.csv", [row | {"hardware": hardware("cpu")} for row in rows])
+
+
 def memory(
     sizes: tuple[int, ...] = (100_000, 1_000_000), peer_sizes: tuple[int, ...] = (100_000,), out: Path = RESULTS
 ) -> None:
@@ -130,20 +157,24 @@ def memory(
 
 
 def priorities(size: int = 1_000_000, steps: int = 1024, out: Path = RESULTS) -> None:
-    """What a full tree of `size` priorities adds to a step of DQN at the reference settings."""
+    """What `size` priorities add to a step of DQN at the reference settings."""
     step_ms = 1000 / measure("dqn", False, "--device cpu --buffer-size 100000", steps)["steps_per_second"]
     sys.path.append(str(ALGOS))
-    dqn = importlib.import_module("dqn_atari")
-    buffer = dqn.ReplayBuffer(size, 4, (1, 1), torch.uint8, "cpu")  # the tree never touches a frame
-    buffer.oldest_frame.extend(range(size // 4))
-    buffer.rows_added, tree = len(buffer), dqn.Priorities(buffer, n_step=1, alpha=0.6)
-    tree.catch_up()
-    tree.update(torch.arange(len(buffer)), torch.randn(len(buffer)))
-    start = time.monotonic()
-    for _ in range(steps):  # each pass stands for four steps: it evicts and admits their rows, and serves one update
-        buffer.rows_added += 4
-        tree.update(tree.sample(32, beta=0.5)[0], torch.randn(32))
-    added_ms = 1000 * (time.monotonic() - start) / (4 * steps)
+    dqn, obs, no = importlib.import_module("dqn_atari"), np.zeros((4, 1, 1), np.uint8), np.zeros(4, bool)
+    args, seconds = dqn.Args(buffer_size=size, num_envs=4), []
+    for kind in (dqn.ReplayBuffer, dqn.PrioritizedReplay):  # frames of one byte: priorities never touch them
+        buffer = kind(args, obs.shape[1:], torch.uint8, torch.device("cpu"))
+        buffer.oldest_frame.extend([1] * (size // 4))
+        buffer.rows_added = len(buffer)
+        if kind is dqn.PrioritizedReplay:
+            buffer.prioritize(torch.arange(len(buffer)), torch.randn(len(buffer)))
+        start = time.monotonic()
+        for _ in range(steps):  # each pass stores four steps, and serves one update
+            buffer.add(dqn.Transition(obs, np.zeros(4, int), np.zeros(4), obs, no, no, no))
+            if kind is dqn.PrioritizedReplay:
+                buffer.prioritize(buffer.draw(32, beta=0.5)[0], torch.randn(32))
+        seconds.append(time.monotonic() - start)
+    added_ms = 1000 * (seconds[1] - seconds[0]) / (4 * steps)
     row = {"transitions": size, "step_ms": step_ms, "added_ms": added_ms, "percent": 100 * added_ms / step_ms}
     write_rows(out / "dqn_priorities.csv", [row | {"hardware": hardware("cpu")}])
     print(f"priorities add {added_ms:.2f} ms to a step of {step_ms:.1f} ms: {row['percent']:.1f}%")
@@ -158,7 +189,7 @@ def pong(
     label: str = "pong",
     out: Path = RESULTS,
 ) -> None:
-    """Time for --preset fast to reach a last-ten mean of 18, one seed after another, each stopped after `minutes`.
+    """Time for the speedrun, or a --preset fast, to reach a last-ten mean of 18. Each seed is stopped after `minutes`.
 
     The run folders go to `runs`. A seed that has one already is reported from it, and not run again.
     """
@@ -166,7 +197,8 @@ def pong(
     for seed in seeds:
         folder = runs / f"{algorithm}_{label}_{seed}"
         if not folder.exists():
-            command = f"--preset fast --target-return 18 --device cpu --seed {seed} {flags} --run-dir".split()
+            preset = "--preset fast" * (algorithm != "speedrun")
+            command = f"{preset} --target-return 18 --device cpu --seed {seed} {flags} --run-dir".split()
             with subprocess.Popen([sys.executable, script, *command, folder], stdout=subprocess.DEVNULL) as process:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(60 * minutes)
@@ -180,10 +212,12 @@ def pong(
             result["seconds"] = torch.load(folder / "checkpoint.pt")["counters"]["seconds"]
         episodes = read_rows(folder / "episodes.csv")
         games += [{"seed": seed} | episode for episode in episodes]
-        row = {"seed": seed, "last_ten": statistics.mean([float(x["return"]) for x in episodes[-10:]] or [math.nan])}
-        rows.append(
-            row | {key: result[key] for key in ("steps", "seconds", "eval_mean")} | {"hardware": hardware("cpu")}
-        )
+        scores = [float(x["return"]) for x in episodes]
+        won = next((episodes[i] for i in range(9, len(scores)) if sum(scores[i - 9 : i + 1]) >= 180), {})
+        row = {"seed": seed, "steps_to_18": won.get("step"), "seconds_to_18": won.get("seconds")}
+        row |= {"last_ten": statistics.mean(scores[-10:] or [math.nan])}
+        row |= {key: result[key] for key in ("steps", "seconds", "eval_mean")}
+        rows.append(row | {"hardware": hardware("cpu")})
         print(rows[-1], flush=True)
         write_rows(out / f"{algorithm}_{label}.csv", rows)
         if games:
@@ -191,5 +225,6 @@ def pong(
 
 
 if __name__ == "__main__":
-    commands: dict[str, Any] = {"throughput": throughput, "memory": memory, "priorities": priorities, "pong": pong}
+    commands: dict[str, Any] = {"throughput": throughput, "against": against, "memory": memory}
+    commands |= {"priorities": priorities, "pong": pong}
     tyro.extras.subcommand_cli_from_dict(commands, description=__doc__, args=sys.argv[1:] or ["throughput"])

@@ -95,10 +95,11 @@ def envs(
 def replay(sizes: tuple[int, ...] = (10_000, 100_000, 1_000_000), rounds: int = 3, out: Path = RESULTS) -> None:
     """Milliseconds to draw a batch of 32 from a full Atari replay of each size."""
     dqn, rows, width = importlib.import_module("dqn_atari"), [], 100
-    dqn.set_up_machine(dqn.Args(device="cpu", threads=speed.CORES), atari=True)
-    dqn.require_memory(sum(sizes) * 84 * 84 / 2**30, "lower --sizes")
+    dqn.set_up(dqn.Args(device="cpu", threads=speed.CORES), atari=True)
+    device = dqn.buffer_device(sum(sizes) * 84 * 84 / 2**30, torch.device("cpu"), "lower --sizes")
     obs, no = np.ones((width, 4, 84, 84), np.uint8), np.zeros(width, bool)
-    buffers = [dqn.ReplayBuffer(size, width, obs.shape[1:], torch.uint8, "cpu") for size in sizes]
+    settings = [dqn.Args(buffer_size=size, num_envs=width) for size in sizes]
+    buffers = [dqn.ReplayBuffer(args, obs.shape[1:], torch.uint8, device) for args in settings]
     for buffer in buffers:
         while buffer.rows_added < buffer.size:
             buffer.add(dqn.Transition(obs, np.zeros(width, int), np.zeros(width), obs, no, no, no))

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 import torch
-from helpers import SCRIPTS, is_atari, is_dqn, off_policy
+from helpers import REFERENCES, is_atari, is_dqn, off_policy
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -14,13 +14,12 @@ FAMILIES = {"atari": is_atari, "dqns": is_dqn, "off_policy": off_policy}
 
 
 def pytest_generate_tests(metafunc):
-    """A test that needs `script` runs on every script, unless a mark narrows or lists them."""
+    """A test that needs `script` runs on the five references, unless a mark narrows or lists the scripts."""
     listed = any("script" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "script" in metafunc.fixturenames and not listed:
-        names = SCRIPTS
+        chosen = metafunc.definition.get_closest_marker("scripts")
+        names = list(chosen.args) if chosen else REFERENCES
         for mark in metafunc.definition.iter_markers():
-            if mark.name == "scripts":
-                names = [name for name in names if name in mark.args]
             if mark.name in FAMILIES:
                 names = [name for name in names if FAMILIES[mark.name](importlib.import_module(name))]
         if metafunc.definition.get_closest_marker("once"):
@@ -74,10 +73,10 @@ def interrupted(script, train, monkeypatch):
     def run(flags, step):
         original = script.Run.record_step
 
-        def record_step(self, episodes):
-            original(self, episodes)
-            if self.counters.step >= step:
+        def record_step(self, episodes, **schedules):
+            if self.step >= step:
                 signal.raise_signal(signal.SIGINT)
+            original(self, episodes, **schedules)
 
         with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
             patch.setattr(script.Run, "record_step", record_step)

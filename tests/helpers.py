@@ -9,16 +9,22 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*.py"))
+REFERENCES = [name for name in SCRIPTS if name != "speedrun_atari"]  # they take vector tasks, and have presets
 CPU = torch.device("cpu")
-STAND_IN = ROOT / "tests/stand_in.py"
+STAND_IN = ROOT / "tests/tools/stand_in.py"
 
 
 def is_atari(script):
     return script.__name__.endswith("_atari")
+
+
+def is_speedrun(script):
+    return script.__name__ == "speedrun_atari"
 
 
 def is_dqn(script):
@@ -38,10 +44,6 @@ def main_loss(script):
     return names.get(script.__name__, "td_loss")
 
 
-def evaluator(script):
-    return "evaluate" if is_atari(script) else "play_episodes"
-
-
 def small(script):
     """Flags for a quick run on the full-sized network. One environment gives an update of 4 rows every 4 steps."""
     flags = "--device cpu --threads 1 --precision fp32 --eval-episodes 0 --num-envs 1"
@@ -58,6 +60,8 @@ def tiny(script):
 
 
 def tiny_atari(script):
+    if is_speedrun(script):
+        return small(script).replace(" --gradient-steps 1", "") + " --start-n-step 1 --n-step 1"
     return f"{small(script)} --convs 4 8 4 --hidden-sizes 8" + " --num-quantiles 3" * hasattr(script.Args, "kappa")
 
 
@@ -111,3 +115,19 @@ def start_tool(name, flags):
     command = [sys.executable, ROOT / "benchmark_scripts" / f"{name}.py", *flags.split()]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "process_group": 0}
     return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}, **options)
+
+
+def replay_buffer(script, size, num_envs, obs_shape, dtype=torch.float32, device=CPU):
+    return script.ReplayBuffer(script.Args(buffer_size=size, num_envs=num_envs), obs_shape, dtype, device)
+
+
+def started(script, args, seeds):
+    """Environments that are ready for their first step."""
+    envs = script.Environments(args)
+    envs.start(np.array(seeds, np.int32))
+    return envs
+
+
+def stacked(rows):
+    """SAC-discrete's rows of single environments, as one row of them all."""
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]}

@@ -26,13 +26,13 @@ class Fault(NamedTuple):
 
 ATARI, DQNS = "dqn_atari qrdqn_atari ppo_atari", "dqn_atari qrdqn_atari"
 ALL_ATARI, BOTH_DQNS = ATARI.replace(" ", "+"), DQNS.replace(" ", "+")
-PPO, DDPG, SAC = "ppo_atari", "ddpg_continuous", "sacd_rnn_pomdp"
+PPO, DDPG, SAC, SPEEDRUN = "ppo_atari", "ddpg_continuous", "sacd_rnn_pomdp", "speedrun_atari"
 # fmt: off
 FAULTS = [
     Fault("pixels scaled twice", ALL_ATARI,
-          "x.mul_(self.scale)", "x.mul_(self.scale / 255)", "white_reaches"),
+          ".mul_(self.scale)", ".mul_(self.scale / 255)", "white_reaches"),
     Fault("a clipped score in the log", ALL_ATARI,
-          "self.scores += reward", "self.scores += np.sign(reward)", "the_log_gets_the_true_score"),
+          "self.scores + reward", "self.scores + np.sign(reward)", "the_log_gets_the_true_score"),
     Fault("a lost life ignored", ALL_ATARI,
           "terminated | lost_life", "terminated", "breakout_plays_five_lives"),
     Fault("a transition into the next episode", ALL_ATARI,
@@ -42,17 +42,17 @@ FAULTS = [
     Fault("a time limit as death", PPO,
           "next_value * ~terminated", "next_value * ~(terminated | truncated)", "advantages_where"),
     Fault("a time limit as death", DDPG,
-          "[s.terminated]]", "[s.terminated or s.truncated]]", "a_time_limit_bootstraps"),
+          "next_obs, terminated)", "next_obs, terminated | truncated)", "a_time_limit_bootstraps"),
     Fault("a time limit as death", SAC,
-          "action, reward, terminated), reward", "action, reward, terminated or truncated), reward", "is_not_death"),
+          '{"terminated": terminated}', '{"terminated": ended}', "is_not_death"),
     Fault("n-step returns across an end", BOTH_DQNS,
           "gamma**ahead * within", "gamma**ahead", "every_index_equals"),
     Fault("a flipped quantile sign", "qrdqn_atari",
-          "torch.where(y < z,", "torch.where(y > z,", "worked_example"),
-    Fault("a flipped quantile sign in the sorted loss", "qrdqn_atari",
-          "(1 - tau) * over + tau * under", "tau * over + (1 - tau) * under", "equal_the_plain_formula"),
+          "weight = (y - z)", "weight = (z - y)", "worked_example"),
+    Fault("a flipped quantile sign", SPEEDRUN,
+          "torch.where(y < z,", "torch.where(y > z,", "the_quantile_loss_by_hand"),
     Fault("a target never copied", DQNS,
-          "    agent.sync_target()", "    pass", "periods_ignore"),
+          "args.target_network_frequency == 0", "args.target_network_frequency < 0", "periods_ignore"),
     Fault("a target copied the wrong way", DQNS,
           "self.target.load_state_dict(self.online.state_dict())",
           "self.online.load_state_dict(self.target.state_dict())", "until_it_is_copied"),
@@ -61,13 +61,13 @@ FAULTS = [
     Fault("a target never moved", SAC,
           "self.critics[1], self.args.tau)", "self.critics[1], 0.0)", "the_target_follows_by_tau"),
     Fault("a stuck epsilon", DQNS,
-          "envs.obs, epsilon, rng))", "envs.obs, args.start_e, rng))", "epsilon_falls_linearly"),
+          "envs.obs, epsilon, run.rng))", "envs.obs, args.start_e, run.rng))", "epsilon_falls_linearly"),
     Fault("a stuck learning rate", f"{ATARI} {SAC}",
           '["lr"].fill_(learning_rate)', '["lr"].fill_(args.learning_rate)', "the_learning_rate_that_adam_sees"),
     Fault("gradients never cleared", DQNS,
-          "self.online.zero_grad()", "pass", "value_updates_in_lockstep"),
+          "self.optimizer.zero_grad()", "pass", "value_updates_in_lockstep"),
     Fault("gradients never cleared", PPO,
-          "self.online.zero_grad()", "pass", "ppo_updates_in_lockstep"),
+          "self.optimizer.zero_grad()", "pass", "ppo_updates_in_lockstep"),
     Fault("gradients never cleared", SAC,
           "self.online.zero_grad()", "pass", "equal_a_slow_loop"),
     Fault("priority weights dropped", "dqn_atari",
@@ -95,8 +95,11 @@ FAULTS = [
 
 def catchers(fault):
     """The ids of the tests whose names hold `fault.test`."""
-    pattern, files = re.compile(rf"^def (test_\w*{fault.test}\w*)", re.MULTILINE), sorted(ROOT.glob("tests/test_*.py"))
-    return [f"tests/{file.name}::{name}" for file in files for name in pattern.findall(file.read_text())]
+    pattern, files = (
+        re.compile(rf"^def (test_\w*{fault.test}\w*)", re.MULTILINE),
+        sorted(ROOT.glob("tests/*/test_*.py")),
+    )
+    return [f"{file.relative_to(ROOT)}::{name}" for file in files for name in pattern.findall(file.read_text())]
 
 
 def first_failure(copy, tests):

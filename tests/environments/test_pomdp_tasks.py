@@ -15,10 +15,10 @@ pytestmark = pytest.mark.scripts("sacd_rnn_pomdp")
 def catch(runs, player, seed=0):
     """The boards and rewards of one episode."""
     env = sacd.make_pomdp(sacd.Args(env_id="DelayedCatch", env_kwargs={"runs": runs}))
-    boards, rewards, terminated = [env.reset(seed=seed)[0]["observation"][0]], [], False
+    boards, rewards, terminated = [env.reset(seed=seed)[0][0]], [], False
     while not terminated:
-        row, reward, terminated, truncated, _ = env.step(player(boards[-1]))
-        boards.append(row["observation"][0])
+        board, reward, terminated, truncated, _ = env.step(player(boards[-1]))
+        boards.append(board[0])
         rewards.append(reward)
         assert not truncated
     return np.array(boards), rewards
@@ -63,8 +63,8 @@ def test_a_partial_view_keeps_the_right_numbers(env_id, whole, kept, limit):
     ours, theirs = sacd.make_pomdp(sacd.Args(env_id=env_id)), gym.make(whole)
     for env in (ours, theirs):
         env.reset(seed=1)
-    assert ours.step(1)[0]["observation"].tolist() == theirs.step(1)[0][kept].tolist()
-    assert sacd.pomdp_protocol(sacd.Args(env_id=env_id))["max_eval_steps"] == limit
+    assert ours.step(1)[0].tolist() == theirs.step(1)[0][kept].tolist()
+    assert sacd.Environments(sacd.Args(env_id=env_id)).limit == limit
 
 
 @pytest.mark.parametrize("flags", ["", "--memory none", "--preset fast"])
@@ -109,11 +109,11 @@ def test_grey_images_and_deep_grids_get_convolutions(script, train, spy, monkeyp
 
 
 def test_only_images_of_bytes_are_scaled():
-    parts = sacd.pomdp_protocol(sacd.Args(env_id="toy_envs:Nested-v0"))["observation"]
+    parts = sacd.Environments(sacd.Args(env_id="toy_envs:Nested-v0")).parts
     assert {name: part["divisor"] for name, part in parts.items() if part["divisor"] != 1} == {
         "observation.camera": 255
     }
-    assert sacd.pomdp_protocol(sacd.Args(env_id="toy_envs:Bytes-v0"))["observation"]["observation"]["divisor"] == 1
+    assert sacd.Environments(sacd.Args(env_id="toy_envs:Bytes-v0")).parts["observation"]["divisor"] == 1
 
 
 def test_an_image_smaller_than_the_kernels_works(script, train):
@@ -134,15 +134,15 @@ def test_minigrids_lava_crossing_trains_with_the_defaults(train, spy):
 
 def test_minigrid_without_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "minigrid", None)
-    with pytest.raises(sacd.UsageError, match="pip install minigrid"):
-        sacd.pomdp_protocol(sacd.Args(env_id="MiniGrid-LavaCrossingS9N1-v0"))
+    with pytest.raises(ModuleNotFoundError, match="minigrid"):
+        sacd.Environments(sacd.Args(env_id="MiniGrid-LavaCrossingS9N1-v0"))
 
 
 def test_a_rule_without_memory_balances_cartpole_v():
     env = sacd.make_pomdp(sacd.Args(env_id="CartPole-V"))
     for seed in range(20):
-        row, _ = env.reset(seed=seed)
+        obs, _ = env.reset(seed=seed)
         for _ in range(200):
-            cart, pole = row["observation"]
-            row, _, terminated, _, _ = env.step(int(pole + 0.3 * cart > 0))
+            cart, pole = obs
+            obs, _, terminated, _, _ = env.step(int(pole + 0.3 * cart > 0))
             assert not terminated

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import held
+from helpers import held, replay_buffer
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -54,11 +54,11 @@ def naive_n_step(history, t, env, n_step, gamma):
 )
 def test_every_index_equals_a_naive_store(script, plans, size, stack, n_step, resume_at):
     rng, history, count = np.random.default_rng(0), [], len(plans)
-    buffer = script.ReplayBuffer(size, count, (stack, 2, 3), torch.uint8, "cpu")
+    buffer = replay_buffer(script, size, count, (stack, 2, 3), torch.uint8)
     envs = [play(plan, stack, rng) for plan in plans]
     for t in range(50):
         if t == resume_at:
-            state, buffer = buffer.state_dict(), script.ReplayBuffer(size, count, (stack, 2, 3), torch.uint8, "cpu")
+            state, buffer = buffer.state_dict(), replay_buffer(script, size, count, (stack, 2, 3), torch.uint8)
             buffer.load_state_dict(state)
             history[-1].truncated[:] = True
             envs = [play(plan, stack, rng) for plan in plans]
@@ -74,10 +74,10 @@ def test_every_index_equals_a_naive_store(script, plans, size, stack, n_step, re
 
 
 def test_sampling_is_uniform_over_complete_transitions(script):
-    buffer = script.ReplayBuffer(10, 2, (1, 1), torch.float32, "cpu")
+    buffer = replay_buffer(script, 10, 2, (1, 1))
     no = np.zeros(2, bool)
     for t in range(12):
-        obs = np.array([2.0 * t, 2 * t + 1]).reshape(2, 1, 1)
+        obs = np.float32([2 * t, 2 * t + 1]).reshape(2, 1, 1)
         buffer.add(script.Transition(obs, np.zeros(2, int), np.zeros(2), obs + 2, no, no, no))
     values, counts = buffer.sample(60_000, 3, 0.9).obs.unique(return_counts=True)
     assert values.tolist() == [14, 15, 16, 17, 18, 19]
@@ -86,8 +86,9 @@ def test_sampling_is_uniform_over_complete_transitions(script):
 
 @pytest.mark.parametrize("num_envs", [1, 8, 128])
 def test_an_atari_transition_takes_under_7500_bytes(script, num_envs):
-    buffer = script.ReplayBuffer(100_000, num_envs, (4, 84, 84), torch.uint8, "meta")
+    buffer = replay_buffer(script, 100_000, num_envs, (4, 84, 84), torch.uint8)
     assert 84 * 84 < sum(x.nbytes for x in buffer.data.values()) / 100_000 <= 7500
+    assert buffer.gib == pytest.approx(sum(x.nbytes for x in buffer.data.values()) / 2**30, rel=1e-3)
 
 
 def test_a_saved_replay_holds_only_what_was_filled(train, interrupted, tmp_path):

@@ -1,9 +1,9 @@
 """What a seed governs, and how agents are scored."""
 
 import itertools
-from dataclasses import replace
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 from helpers import column, counter, is_atari, tiny, tiny_atari, weight_hash
 from toy_envs import Counter
@@ -31,8 +31,8 @@ def test_runs_resumes_and_evaluations_share_no_environment_seed(script, train):
         train(
             f"{counter(script)} --seed {seed} --num-envs 8 --total-timesteps 16 --eval-episodes 8 --run-dir run{seed}"
         )
-    train("--resume run1 --total-timesteps 32 --eval-episodes 0")
-    assert len(Counter.seeds) == len(set(Counter.seeds)) == 16 + 16 + 8
+    train("--resume run1 --total-timesteps 32")
+    assert len(set(Counter.seeds)) == 16 + 16 + 8 == len(Counter.seeds) - 8  # a run's evaluations repeat their seeds
 
 
 @pytest.mark.parametrize(("episodes", "expected"), [(10, [1] * 5 + [20] * 5), (3, [1, 20, 20])])
@@ -49,22 +49,12 @@ def test_parallel_evaluation_does_not_favour_short_episodes(script, train, monke
     assert result["eval_mean"] == sum(expected) / episodes
 
 
-@pytest.mark.atari
-def test_evaluation_ends_on_a_task_that_never_does(script, train, monkeypatch):
-    assert script.env_protocol(script.Args(env_id="CartPole-v1"))["max_eval_steps"] == 500
-    protocol = script.env_protocol(script.Args(env_id="toy_envs:Counter-v0"))
-    assert protocol["max_eval_steps"] == 100_000
-    monkeypatch.setattr(script, "env_protocol", lambda _: protocol | {"max_eval_steps": 70})
-    assert train(f"{counter(script, length=500)} --total-timesteps 4 --eval-episodes 2")["eval_returns"] == [70, 70]
-
-
-@pytest.mark.scripts("ddpg_continuous", "sacd_rnn_pomdp")
-def test_evaluation_is_cut_at_the_limit_of_the_protocol(script, train, spy):
-    play, calls = script.play_episodes, spy(script, "play_episodes")
-    train(f"{counter(script, length=500)} --total-timesteps 4")
-    args, make, limit, *rest = calls[0]
-    assert limit == 100_000
-    assert play(replace(args, eval_episodes=2), make, 70, *rest)["eval_returns"] == [70, 70]
+@pytest.mark.parametrize(("kwargs", "limit"), [({}, 100_000), ({"max_episode_steps": 200_000}, 200_000)])
+def test_evaluation_has_a_time_limit_even_if_the_task_has_none(script, train, spy, kwargs, limit):
+    limits = spy(gym.wrappers.TimeLimit, "reset")
+    train(f"{counter(script, **kwargs)} --total-timesteps 2 --eval-episodes 1")
+    assert limits[-1][0]._max_episode_steps == limit
+    assert len({id(wrapper) for (wrapper,) in limits}) == 1 + bool(kwargs)  # training has only the task's own
 
 
 def test_evaluate_repeats_the_final_evaluation_and_changes_nothing(script, train):

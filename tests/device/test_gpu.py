@@ -21,11 +21,13 @@ def test_graphs_match_eager_outside_atari(script, train, preset, extra):
 
 @pytest.mark.atari
 @pytest.mark.parametrize("extra", ["", "--compile"])
-@pytest.mark.parametrize(("task", "variant"), [(tiny, ""), (tiny_atari, ""), (tiny_atari, "--muon --center-frames")])
+@pytest.mark.parametrize(
+    ("task", "variant"), [(tiny, ""), (tiny_atari, ""), (tiny_atari, "--layer-norm --center-frames")]
+)
 def test_graphs_match_eager(script, train, task, variant, extra):
     flags = f"{task(script)} {variant} --device cuda --total-timesteps 200 --log-frequency 40"
     flags += " --anneal-lr --learning-rate 1e-3" + " --end-e 1 --target-network-frequency 50" * is_dqn(script)
-    flags += " --prioritized" * bool(variant and hasattr(script, "Priorities"))
+    flags += " --prioritized" * bool(variant and hasattr(script, "PrioritizedReplay"))
     train(f"{flags} --run-dir eager")
     train(f"{flags} --run-dir graphs --cuda-graphs {extra}")
     graphs, eager = (column(name, "progress", main_loss(script)) for name in ("graphs", "eager"))
@@ -42,3 +44,12 @@ def test_a_cuda_checkpoint_evaluates_without_a_gpu(script, train):
     train(f"{tiny(script)} --device cuda --cuda-graphs --total-timesteps 100 --run-dir run")
     out, _ = start(script, ["--evaluate", "run"], env={"CUDA_VISIBLE_DEVICES": ""}).communicate()
     assert len(json.loads(out)["eval_returns"]) == 10
+
+
+@pytest.mark.scripts("speedrun_atari")
+def test_the_speedruns_graphs_match_eager(script, train):
+    flags = f"{tiny_atari(script)} --device cuda --total-timesteps 200 --log-frequency 40 --end-e 1"
+    train(f"{flags} --run-dir eager")
+    train(f"{flags} --run-dir graphs --cuda-graphs")
+    graphs, eager = (column(name, "progress", "td_loss") for name in ("graphs", "eager"))
+    assert graphs == pytest.approx(eager, rel=1e-2)

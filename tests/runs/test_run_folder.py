@@ -1,25 +1,27 @@
 """What a run shows and writes: banner, progress, tables, TensorBoard, W&B and videos."""
 
+import itertools
 import json
 import os
 import pty
+import re
 import shlex
 import sys
 import termios
 from contextlib import nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 
 import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
 from helpers import (
+    SCRIPTS,
     checkpoint,
     column,
     counter,
-    evaluator,
-    is_atari,
     is_dqn,
     main_loss,
     off_policy,
@@ -48,7 +50,8 @@ def test_the_files_of_a_run(script, train, spy):
     assert result == {"steps": 40, "updates": 10, "seconds": result["seconds"], "eval_returns": [3, 3], "eval_mean": 3}
     config = json.loads(Path("run/config.json").read_text())
     assert (config["settings"]["num_envs"], config["versions"]["torch"]) == (2, torch.__version__)
-    assert checkpoint("run")["format_version"] == 1
+    assert checkpoint("run")["format_version"] == 2
+    assert Path("run/script.py").read_bytes() == Path(script.__file__).read_bytes()
 
     assert Path("run/episodes.csv").read_text().startswith("step,seconds,return,length\n")
     assert column("run", "episodes", "step") == [5, 6, 11, 12, 17, 18, 23, 24, 29, 30, 35, 36]
@@ -76,8 +79,8 @@ def test_evaluation_is_not_counted_as_training_time(script, train, monkeypatch):
         clock["now"] += 1000
         return {"eval_mean": 0.0}
 
-    monkeypatch.setattr(script.time, "monotonic", tick)
-    monkeypatch.setattr(script, evaluator(script), slow_evaluation)
+    monkeypatch.setattr(script.time, "perf_counter", tick)
+    monkeypatch.setattr(script, "evaluate", slow_evaluation)
     assert 0 < train(f"{counter(script)} --total-timesteps 20 --eval-frequency 5 --eval-episodes 1")["seconds"] < 1000
 
 
@@ -88,18 +91,55 @@ def test_default_folders_never_collide(script, train):
 
 
 @pytest.mark.atari
-def test_the_banner_and_plain_progress_lines(script, train, capsys):
+def test_the_first_line_names_the_folder_the_machine_and_the_buffer(script, train, capsys):
     size = "--buffer-size 1e5 --learning-starts 32" if is_dqn(script) else "--num-steps 20000"
-    train(f"{small(script)} --total-timesteps 32 --log-frequency 16 {size} --run-dir here")
-    out = capsys.readouterr().out
-    for phrase in ("cpu, fp32", '"sticky_actions": 0.0', "0.66 GiB", "run folder: here", "--preset fast", "step 16, "):
-        assert phrase in out
-    assert "ended before its first update" in out and "nan" not in out
+    train(f"{small(script)} --total-timesteps 4 {size} --run-dir here")
+    machine = {"device": "cpu", "precision": "fp32", "threads": 1}
+    assert capsys.readouterr().out == f"here: {machine}, with 0.66 GiB of buffer on cpu\n"
 
 
-def test_the_banner_names_the_preset_for_a_vector_task(script, train, capsys):
-    train(f"{counter(script)} --preset reference --total-timesteps 1")
-    assert f"--preset {'classic' if is_atari(script) else 'fast'} learns" in capsys.readouterr().out
+def test_progress_comes_in_plain_lines_without_a_terminal(script, train, capsys):
+    train(f"{counter(script)} --total-timesteps 32 --log-frequency 16")
+    assert re.findall(r"step (\d+), \d+ steps/s, return 3.0\n", capsys.readouterr().out) == ["16", "32"]
+
+
+def test_whatever_the_update_returns_is_logged_as_its_mean(script, train, monkeypatch):
+    """Here a number and a vector, which appear only after the log's first row."""
+    update, count = script.Agent.update, itertools.count(1)
+
+    def with_more(self, *batch):
+        n = next(count)
+        return update(self, *batch) | ({"number": n, "vector": torch.tensor([0.0, 4 * n])} if n > 2 else {})
+
+    monkeypatch.setattr(script.Agent, "update", with_more)
+    train(f"{counter(script)} --total-timesteps 24 --log-frequency 8 --run-dir run")
+    np.testing.assert_array_equal(column("run", "progress", "number"), [np.nan, 3.5, 5.5])
+    assert [event.value for event in EventAccumulator("run").Reload().Scalars("losses/vector")] == [7, 11]
+
+
+@pytest.mark.once
+def test_an_edited_copys_run_opens_with_the_script_in_its_folder(script):
+    line, source = "    gamma: Share", Path(script.__file__).read_text()
+    Path("mine.py").write_text(edited := source.replace(line, f"    mine: Size = 1  # a new flag\n{line}"))
+    flags = shlex.split(f"{counter(script)} --total-timesteps 8 --run-dir run")
+    assert start(SimpleNamespace(__file__="mine.py"), flags).wait() == 0
+    Path("mine.py").unlink()
+    with pytest.raises(script.UsageError, match=r"lacks the settings \['mine'\].*run/script.py"):
+        script.parse_args(["--resume", "run"])
+    out, _ = start(
+        SimpleNamespace(__file__="run/script.py"), ["--resume", "run", "--total-timesteps", "16"]
+    ).communicate()
+    assert json.loads(out.splitlines()[-1])["steps"] == 16 and Path("run/script.py").read_text() == edited
+
+
+@pytest.mark.once
+def test_a_resume_keeps_the_script_that_began_the_run(script, train):
+    train(f"{counter(script)} --total-timesteps 8 --run-dir run")
+    Path("run/script.py").write_text("# as it was")
+    for steps in (16, 24):
+        train(f"--resume run --total-timesteps {steps}")
+    assert Path("run/script.first.py").read_text() == "# as it was"
+    assert Path("run/script.py").read_bytes() == Path(script.__file__).read_bytes()
 
 
 @pytest.mark.once
@@ -118,6 +158,7 @@ def test_a_terminal_gets_one_bar(script):
     assert "steps/s" not in process.communicate()[0]
 
 
+@pytest.mark.scripts(*SCRIPTS)
 def test_every_flag_has_help(script, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["script.py", "--help"])
     with pytest.raises(SystemExit, match="0"):
@@ -167,7 +208,7 @@ def test_each_evaluation_episode_is_streamed_to_a_video(script, train, spy, monk
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     train(f"{flags} --total-timesteps 16 --run-dir run")
     sends, frames = spy(script.Environments, "send"), spy(Format.Writer, "append_data")
-    monkeypatch.setattr(script.Agent, "play", lambda *_: np.array([int(len(frames) != len(sends) + 1) * 99]))
+    monkeypatch.setattr(script, "epsilon_greedy", lambda *_: np.array([int(len(frames) != len(sends) + 1) * 99]))
     train("--evaluate run --capture-video --eval-episodes 2")  # action 99, an error, unless the frame is written
     videos = [imageio.mimread(path, memtest=False) for path in sorted(Path("run/videos").iterdir())]
     assert len(videos) == 2 and sum(map(len, videos)) == len(sends)

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import checkpoint, column, is_atari, is_ddpg, is_dqn, main_loss, tiny
+from helpers import checkpoint, column, is_atari, is_ddpg, is_dqn, is_speedrun, main_loss, started, tiny
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -17,18 +17,18 @@ VARIANTS = {  # each script takes the settings that it has
     "reference": ([4, 84, 84], {}),
     "extras": (
         [4, 84, 84],
-        dict.fromkeys(SWITCHES, True) | {"n_step": 3, "max_grad_norm": 1.0, "advantage_learning": 0.5},
+        dict.fromkeys(SWITCHES, True) | {"n_step": 3, "max_grad_norm": 1.0, "weight_decay": 0.1},
     ),
     "vector": ([1, 5], {"kappa": 0.0, "clip_vloss": False, "norm_adv": False}),
-    "muon": ([4, 84, 84], {"muon": True, "hidden_sizes": (8,), "weight_decay": 0.1, "num_quantiles": 8}),
+    "small": ([4, 84, 84], {"hidden_sizes": (8,), "num_quantiles": 8}),
 }
 UPLOADS = (torch.ops.aten.lift_fresh.default, torch.ops.aten._to_copy.default)
-SWITCHED = {"layer_norm": True, "normalize_obs": True, "muon": True, "dueling": True, "huber": 1.0, "td_lambda": 0.9}
+SWITCHED = {"layer_norm": True, "normalize_obs": True, "dueling": True, "huber": 1.0, "td_lambda": 0.9}
 OTHER_VARIANTS = {  # the same names, for SAC-discrete and DDPG
     "reference": {"env_id": "toy_envs:Nested-v0"},
     "extras": SWITCHED | {"memory": "gru", "shared_memory": True},
     "vector": {"memory": "none", "alpha": 0.1},
-    "muon": SWITCHED | {"env_id": "DelayedCatch", "env_kwargs": {"runs": 1}},
+    "small": SWITCHED | {"env_id": "DelayedCatch", "env_kwargs": {"runs": 1}},
 }
 
 
@@ -36,48 +36,42 @@ class Mistake(AssertionError):
     pass
 
 
-def sampler(script, args, shape, device):
+def sampler(script, args, shape, device, agent):
     """A function that draws the arguments of one update, as the loop does."""
-    dtype, obs, no = (
-        torch.uint8 if len(shape) == 3 else torch.float32,
-        np.ones((2, *shape), np.uint8),
-        np.zeros(2, bool),
-    )
-    step = script.Transition(obs, np.ones(2, int), np.ones(2), obs, no, no, no)
+    obs, no = np.ones((2, *shape), np.uint8 if len(shape) == 3 else np.float32), np.zeros(2, bool)
+    step, dtype = script.Transition(obs, np.ones(2, int), np.ones(2), obs, no, no, no), torch.from_numpy(obs).dtype
     if not is_dqn(script):
-        rollout = script.Rollout(1, 2, shape, dtype, torch.device(device))
+        rollout = script.Rollout(args, shape, dtype, device)
         rollout.add(step, -np.ones(2), np.ones(2), ~no)
-        batch = rollout.drain(lambda obs: torch.ones(2), 0.9, 0.9)
+        with mock.patch.object(agent, "act", lambda obs: (None, torch.ones(2))):
+            batch = rollout.drain(agent)
 
         def minibatch():
             return [next(script.epochs(args, batch, lambda rows: {"approx_kl": rows.value[0], "rows": rows}))["rows"]]
 
         return minibatch
-    buffer = script.ReplayBuffer(20, 2, shape, dtype, device)
+    prioritized = getattr(args, "prioritized", False)
+    buffer = (script.PrioritizedReplay if prioritized else script.ReplayBuffer)(args, shape, dtype, device)
     for _ in range(5):
         buffer.add(step)
-    if not getattr(args, "prioritized", False):
-        return lambda: [buffer.sample(4, args.n_step, 0.9)]
-    priorities = script.Priorities(buffer, args.n_step, 0.6)
 
-    def prioritized():
-        index, weight = priorities.sample(4, 0.5)
-        priorities.update(index, weight)
+    def draw():
+        index, weight = buffer.draw(4, 0.5)
+        buffer.prioritize(index, weight)
         return buffer.gather(index, args.n_step, 0.9), weight
 
-    return prioritized
+    return draw if prioritized else lambda: [buffer.sample(4, args.n_step, 0.9)]
 
 
-def sequence_sampler(script, args, parts, device):
-    buffer, rng = script.SequenceReplay(args, parts, device), np.random.default_rng(0)
-    envs = script.Tasks(lambda: script.make_pomdp(args), [1])
+def sequence_sampler(script, args, envs, device):
+    buffer, rng = script.SequenceReplay(args, envs.parts, device), np.random.default_rng(0)
     for _ in range(30):
-        buffer.add(envs.step(rng.integers(2, size=1))[0])
+        buffer.add(*envs.step(rng.integers(2, size=1))[0])
     return lambda: buffer.sample(4, rng, device, length=9)
 
 
 def flat_sampler(script, device):
-    buffer = script.FlatReplay(8, 5, 3, torch.device("cpu"))
+    buffer = script.FlatReplay(8, 5, 3, device)
     buffer.rows, buffer.added = torch.rand(buffer.rows.shape, device=device), 8
     return lambda: [buffer.sample(4, device)]
 
@@ -97,22 +91,25 @@ def act(agent, batch):
 
 
 def build(script, variant, device):
-    shape, settings = VARIANTS[variant]
-    settings = settings | {"num_minibatches": 1} if is_atari(script) else OTHER_VARIANTS[variant] | {"window": 9}
+    (shape, settings), device = VARIANTS[variant], torch.device(device)
+    sizes = {"num_minibatches": 1, "num_steps": 1, "num_envs": 2, "buffer_size": 20}
+    settings = settings | sizes if is_atari(script) else OTHER_VARIANTS[variant] | {"window": 9}
     args = script.Args(**{name: value for name, value in settings.items() if hasattr(script.Args, name)})
-    if is_atari(script):
-        sample = sampler(script, args, shape, device)
-    elif is_ddpg(script):
-        shape, sample = 5, flat_sampler(script, torch.device(device))
+    if is_speedrun(script):
+        shape, inputs = [4, 64, 64], []
+    elif is_atari(script) or is_ddpg(script):
+        inputs = [5 if is_ddpg(script) else shape]
     else:
-        shape = script.pomdp_protocol(args)["observation"]
-        sample = sequence_sampler(script, args, shape, torch.device(device))
+        inputs = [(envs := started(script, args, [1])).parts]
     stub = mock.patch.multiple(torch.optim, Adam=mock.DEFAULT, AdamW=mock.DEFAULT)  # they cannot run on meta
-    with stub if device == "meta" else nullcontext():
-        agent = script.Agent(args, shape, 3, torch.device(device))
-    if device == "meta":
+    with stub if device.type == "meta" else nullcontext():
+        agent = script.Agent(args, *inputs, 3, device)
+    if device.type == "meta":
         agent.optimizer.param_groups = [{"lr": torch.ones((), device=device)}]
-    return agent, sample
+    with mock.patch.object(script, "buffer_device", lambda *_: device):  # as if the buffer fitted on a GPU
+        if is_atari(script):
+            return agent, sampler(script, args, shape, device, agent)
+        return agent, flat_sampler(script, device) if is_ddpg(script) else sequence_sampler(script, args, envs, device)
 
 
 class NoHostCalls(TorchFunctionMode):
@@ -188,7 +185,8 @@ def check_replayable(agent, sample):
     learn(agent, inputs := sample())
     recorders = [Recorder(), Recorder()]
     for i, recorder in enumerate(recorders):
-        agent.optimizer.param_groups[0]["lr"].fill_(1e-4 / (i + 1))  # what the loop does between updates
+        if hasattr(agent.args, "anneal_lr") or hasattr(agent, "momenta"):  # what the loop does between updates
+            agent.optimizer.param_groups[0]["lr"].fill_(1e-4 / (i + 1))
         if hasattr(agent, "sync_target"):
             agent.sync_target()
         with recorder:
@@ -204,6 +202,12 @@ DEVICES = {check_no_sync: "cpu", check_no_cpu_tensor: "meta", check_replayable: 
 @pytest.mark.parametrize("check", DEVICES)
 def test_the_script_passes(script, check, variant):
     check(*build(script, variant, DEVICES[check]))
+
+
+@pytest.mark.scripts("speedrun_atari")
+@pytest.mark.parametrize("check", DEVICES)
+def test_the_speedrun_passes(script, check):
+    check(*build(script, "reference", DEVICES[check]))
 
 
 def python_schedule(agent, loss):
@@ -271,5 +275,5 @@ def test_denormal_floats_count_as_zero(script):
     torch.set_flush_denormal(False)
     denormal = torch.tensor(1e-40)
     assert (denormal * 1e30).item() > 0
-    script.set_up_machine(script.Args(device="cpu", threads=1), atari=False)
+    script.set_up(script.Args(device="cpu", threads=1), *[False] * is_atari(script))
     assert (denormal * 1e30).item() == 0

@@ -11,29 +11,51 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
-from helpers import ROOT
+import torch
+from experiment import import_script
+from helpers import CPU, ROOT, column
 from torch import tensor
 
 
-def test_the_guide_makes_a_munchausen_dqn_that_learns():
-    guide = (ROOT / "docs/copy-and-modify.md").read_text()
-    copy, command = re.findall(r"```sh\n(.*?)\n```", guide, re.DOTALL)
+def follow_recipe(title):
+    """The edited copy that a section of the guide makes, as a module, and the result of its command."""
+    (section,) = [x for x in (ROOT / "docs/copy-and-modify.md").read_text().split("\n## ") if x.startswith(title)]
+    copy, command = re.findall(r"```sh\n(.*?)\n```", section, re.DOTALL)
     Path("algos").symlink_to(ROOT / "algos")
     subprocess.run(shlex.split(copy), check=True)
     _, name, *flags = shlex.split(command)
     source = Path(name).read_text()
-    for block in re.findall(r"```diff\n(.*?)\n```", guide, re.DOTALL):
+    for block in re.findall(r"```diff\n(.*?)\n```", section, re.DOTALL):
         old, new = ("\n".join(line[1:] for line in block.splitlines() if line[0] != sign) for sign in "+-")
         assert source.count(old) == 1, old
         source = source.replace(old, new)
     Path(name).write_text(source)
+    script = import_script(Path(name).resolve())
+    return script, script.train(script.parse_args([*flags, "--device", "cpu", "--threads", "1", "--run-dir", "run"]))
 
-    script = runpy.run_path(name)
-    batch = script["Batch"](None, tensor([0, 0]), tensor([1.0, 1.0]), None, tensor([0.5, 0.0]))
-    targets = script["munchausen_targets"](batch, tensor([[1.0, 1], [0, 9]]), tensor([[2.0, 2], [5, 5]]), 0.5, 0.9)
-    assert targets.tolist() == pytest.approx([1 - 0.45 * math.log(2) + 0.5 * (2 + 0.5 * math.log(2)), 1 - 0.9])
-    result = script["train"](script["parse_args"]([*flags, "--device", "cpu", "--threads", "1"]))
+
+def test_the_guide_makes_a_munchausen_dqn_that_learns():
+    script, result = follow_recipe("Munchausen")
     assert result["eval_mean"] > 120  # random play lasts about 22 steps
+    agent = script.Agent(script.Args(tau=0.5), [1, 1], 2, CPU)
+    agent.online, agent.target = (lambda obs: 0 * obs), (lambda obs: obs)  # so the errors are the targets
+    q, next_q = tensor([[1.0, 1], [0, 9]]), tensor([[2.0, 2], [5, 5]])
+    targets = agent.loss(script.Batch(q, tensor([0, 0]), tensor([1.0, 1.0]), next_q, tensor([0.5, 0.0])))[1]["td_error"]
+    assert targets.tolist() == pytest.approx([1 - 0.45 * math.log(2) + 0.5 * (2 + 0.5 * math.log(2)), 1 - 0.9])
+
+
+def test_the_guide_makes_an_iqn_that_learns_and_logs_its_new_number():
+    script, result = follow_recipe("IQN")
+    assert result["eval_mean"] > 120 and column("run", "progress", "spread")[-1] > 0
+    agent, obs = (
+        script.Agent(script.Args(hidden_sizes=(32,), kappa=0, learning_rate=3e-3), [1, 8], 2, CPU),
+        torch.ones(16, 1, 8),
+    )
+    for _ in range(500):  # one step, whose reward is uniform between 0 and 1: the quantile at a level is that level
+        agent.update(script.Batch(obs, torch.zeros(16, dtype=torch.long), torch.rand(16), obs, torch.zeros(16)))
+    assert agent.online(obs[:1], tensor([[0.2, 0.5, 0.8]]))[0, 0].tolist() == pytest.approx([0.2, 0.5, 0.8], abs=0.1)
+    frames = torch.zeros(3, 4, 84, 84, dtype=torch.uint8)
+    assert script.QuantileNetwork(script.Args(dueling=True), frames.shape[1:], 6)(frames).shape == (3, 6, 32)
 
 
 def own_environment_commands(block):

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, checkpoint, counter, tiny
+from helpers import CPU, checkpoint, column, counter, started, tiny
 from stable_baselines3 import DDPG, TD3
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
@@ -125,10 +125,10 @@ def test_layer_norm_is_in_the_critic_alone():
 
 
 def pendulum_batches(count):
-    envs, rng = ddpg.Tasks(lambda: ddpg.make_control_task(ddpg.Args()), np.arange(4)), np.random.default_rng(0)
+    envs, rng = started(ddpg, ddpg.Args(), range(4)), np.random.default_rng(0)
     buffer = ddpg.FlatReplay(400, 3, 1, CPU)
     for t in range(100):
-        buffer.add([step._replace(terminated=t % 9 == 0) for step in envs.step(rng.uniform(-1, 1, (4, 1)))[0]])
+        buffer.add(envs.step(rng.uniform(-1, 1, (4, 1)))[0]._replace(terminated=np.full(4, t % 9 == 0)))
     return [buffer.sample(256, CPU) for _ in range(count)]
 
 
@@ -195,3 +195,10 @@ def test_the_extras_tasks_train(script, train, env_id):
 def test_it_learns_pendulum(train):
     result = train("--preset fast --total-timesteps 12000 --eval-episodes 20 --device cpu --threads 1")
     assert result["eval_mean"] > -300  # random play scores about -1,200
+
+
+def test_the_actors_loss_is_averaged_over_its_own_steps(script, train, spy):
+    records = spy(ddpg.Run, "record_update")
+    train(f"{counter(script)} --total-timesteps 24 --policy-frequency 3 --run-dir run")
+    losses = [metrics["actor_loss"].item() for _, metrics in records if "actor_loss" in metrics]
+    assert len(losses) == 2 and column("run", "progress", "actor_loss") == pytest.approx([sum(losses) / 2])

@@ -1,19 +1,24 @@
 """The sequence replay against a naive one."""
 
 import itertools
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
 import pytest
 import sacd_rnn_pomdp as sacd
 import torch
-from helpers import CPU, counter
+from helpers import CPU, counter, stacked
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from toy_envs import Counter
 
 pytestmark = pytest.mark.scripts("sacd_rnn_pomdp")
 PARTS = {"observation": {"shape": [3], "dtype": "int16"}}  # environment, episode, step
 EPISODES = st.lists(st.tuples(st.integers(1, 9), st.booleans()), min_size=1, max_size=4)
+
+
+Step = namedtuple("Step", "obs next_obs ended")
 
 
 def row(lane, episode, t, terminated=False):
@@ -25,9 +30,12 @@ def play(lane, episodes, first_episode=0):
     for number, (length, dies) in enumerate(itertools.cycle(episodes), first_episode):
         for t in range(1, length + 1):
             after = row(lane, number, t, dies and t == length)
-            yield sacd.Step(
-                row(lane, number, t - 1), t - 1, t / 2, after, dies and t == length, t == length and not dies
-            )
+            yield Step(row(lane, number, t - 1), after, t == length)
+
+
+def add(buffer, steps):
+    before, after, ended = zip(*steps, strict=True)
+    buffer.add(stacked(before), stacked(after), ended)
 
 
 def contents(buffer):
@@ -52,7 +60,7 @@ class NaiveLane:
 
     def add(self, step):
         self.episode = [*(self.episode or [step.obs]), step.next_obs]
-        if (ended := step.terminated or step.truncated) or (len(self.episode) - 1) % self.window == 0:
+        if (ended := step.ended) or (len(self.episode) - 1) % self.window == 0:
             self.close(ended)
 
     def close(self, ended):
@@ -83,13 +91,13 @@ def test_every_window_equals_a_naive_store(lanes, shape, resume_at):
     players = [play(i, episodes) for i, episodes in enumerate(lanes)]
     for t in range(40):
         if t == resume_at:
-            sacd.save(Path("replay.pt"), buffer.state_dict())
+            torch.save(sacd.FORMAT | buffer.state_dict(), "replay.pt")
             buffer = sacd.SequenceReplay(args, PARTS, CPU)
             buffer.load_state_dict(sacd.load(Path("replay.pt"), mmap=True))
             players = [play(i, episodes, 100) for i, episodes in enumerate(lanes)]
             for lane in naive:
                 lane.close(ended=True)
-        buffer.add(steps := [next(player) for player in players])
+        add(buffer, steps := [next(player) for player in players])
         for lane, step in zip(naive, steps, strict=True):
             lane.add(step)
         assert contents(buffer) == [held for lane in naive for held in lane.held()]
@@ -98,7 +106,7 @@ def test_every_window_equals_a_naive_store(lanes, shape, resume_at):
 def filled(lanes, steps, **settings):
     buffer = sacd.SequenceReplay(sacd.Args(num_envs=len(lanes), **{"buffer_size": 4000} | settings), PARTS, CPU)
     for transitions in itertools.islice(zip(*itertools.starmap(play, enumerate(lanes)), strict=True), steps):
-        buffer.add(transitions)
+        add(buffer, transitions)
     return buffer
 
 
@@ -134,6 +142,7 @@ def test_a_saved_replay_holds_only_what_was_filled():
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
 def test_the_loop_stores_each_observation_once(script, train, spy, ending, num_envs):
     adds, flags = spy(sacd.SequenceReplay, "add"), counter(script, ending=ending, rewards=[5, -3, 0.5], first_action=-7)
+    steps = spy(Counter, "step")
     train(f"{flags} --num-envs {num_envs} --total-timesteps {6 * num_envs}")
     buffer = adds[0][0]
     assert buffer.rows_added.tolist() == [8] * num_envs
@@ -142,5 +151,5 @@ def test_the_loop_stores_each_observation_once(script, train, spy, ending, num_e
         assert rows["observation"] == [[episode, t] for episode in (1, 2) for t in range(4)]  # its array is reused
         assert rows["reward"] == [0, 5, -3, 0.5] * 2
         assert rows["terminated"] == [False, False, False, ending == "terminated"] * 2
-        taken = [int(steps[lane].action) for _, steps in adds]
+        taken = [action + 7 for _, action in steps[lane::num_envs]]
         assert rows["action"] == [-1, *taken[:3], -1, *taken[3:]]

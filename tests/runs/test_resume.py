@@ -4,19 +4,19 @@ import errno
 import math
 import shlex
 import signal
-import socket
+import sys
 import time
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 import torch
 from helpers import (
-    SCRIPTS,
+    REFERENCES,
     checkpoint,
     column,
     counter,
-    evaluator,
     is_atari,
     is_dqn,
     main_loss,
@@ -30,12 +30,12 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_envs import Counter
 
-REPLAY_EXTRAS = "--anneal-lr --muon --n-step 3 --buffer-size 40 --double --dueling"
+REPLAY_EXTRAS = "--anneal-lr --n-step 3 --buffer-size 40 --double --dueling"
 EXTRAS = {
     "qrdqn_atari": REPLAY_EXTRAS,
     "dqn_atari": f"{REPLAY_EXTRAS} --prioritized --weight-decay 0.1",
-    "ppo_atari": "--anneal-lr --muon --num-steps 7 --update-epochs 2 --num-minibatches 3",  # stops inside a rollout
-    "sacd_rnn_pomdp": "--anneal-lr --muon --buffer-size 44 --td-lambda 0.9 --memory gru --shared-memory",
+    "ppo_atari": "--anneal-lr --num-steps 7 --update-epochs 2 --num-minibatches 3",  # stops inside a rollout
+    "sacd_rnn_pomdp": "--anneal-lr --buffer-size 44 --td-lambda 0.9 --memory gru --shared-memory",
     "ddpg_continuous": "--buffer-size 41 --noise ou --normalize-obs --layer-norm",
 }
 
@@ -70,21 +70,49 @@ def test_extending_a_run_refills_the_replay_and_keeps_epsilon_low(script, train,
     flags = "--learning-starts 20 --exploration-fraction 0.8 --end-e 0.1 --log-frequency 20"
     train(f"{counter(script)} {flags} --total-timesteps 100 --run-dir run")
     result = train("--resume run --total-timesteps 200 --threads 2")
-    assert "refills it for 20 steps" in capsys.readouterr().out
+    assert "No saved replay" in capsys.readouterr().out
     assert column("run", "progress", "updates")[4:] == [20, 20, 25, 30, 35, 40]
     assert column("run", "progress", "epsilon")[4:] == [0.1] * 6
     assert (seconds := column("run", "progress", "seconds")) == sorted(seconds) and result["steps"] == 200
 
 
-@pytest.mark.scripts("qrdqn_atari")
-def test_a_checkpoint_without_the_optional_settings_goes_on_without_them(script, train, interrupted):
-    flags = f"{counter(script).replace('classic', 'fast')} --total-timesteps 40"
-    interrupted(f"{flags} --run-dir run", 20)
-    state, off = checkpoint("run"), {"advantage_learning": 0, "start_n_step": None, "start_gamma": None}
-    state["settings"] = {k: x for k, x in state["settings"].items() if k not in [*off, "horizon_steps"]}
+def test_a_setting_that_a_checkpoint_lacks_takes_its_default(script, train, interrupted):
+    interrupted(f"{counter(script)} --total-timesteps 40 --exp-name other --run-dir run", 20)
+    del (state := checkpoint("run"))["settings"]["exp_name"]
     torch.save(state, "run/checkpoint.pt")
     assert train("--resume run")["steps"] == 40
-    assert {name: checkpoint("run")["settings"][name] for name in off} == off
+    assert checkpoint("run")["settings"]["exp_name"] == script.__name__
+
+
+def test_an_exception_from_the_environment_saves_the_run_and_keeps_its_traceback(script, train, monkeypatch):
+    step = Counter.step
+
+    def failing(self, action):
+        if self.total == 30:
+            raise TimeoutError
+        return step(self, action)
+
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(Counter, "step", failing)
+        patch.setattr(sys, "argv", ["script.py", *shlex.split(f"{counter(script)} --total-timesteps 60 --run-dir run")])
+        script.main()
+    assert checkpoint("run")["counters"]["step"] in (30, 31) and Path("run/replay.pt").exists()
+    assert train("--resume run")["updates"] == 15
+
+
+def test_a_signal_ends_an_evaluation_and_saves(script, train, monkeypatch):
+    step = Counter.step
+
+    def signalling(self, action):
+        if self.total == 30:  # training takes only 20 steps
+            signal.raise_signal(signal.SIGTERM)
+        assert self.total < 32
+        return step(self, action)
+
+    monkeypatch.setattr(Counter, "step", signalling)
+    with pytest.raises(SystemExit, match="143"):
+        train(f"{counter(script, length=99)} --total-timesteps 20 --eval-episodes 1 --run-dir run")
+    assert Path("run/replay.pt").exists() and not Path("run/result.json").exists()
 
 
 def test_resuming_a_finished_run_trains_no_further(script, train):
@@ -92,12 +120,10 @@ def test_resuming_a_finished_run_trains_no_further(script, train):
     assert train("--resume run") == first
 
 
-def test_a_run_that_met_its_target_says_how_to_go_on(script, train, capsys):
+def test_a_run_that_met_its_target_goes_on_without_it(script, train):
     assert train(f"{counter(script)} --target-return 3 --total-timesteps 50 --run-dir run")["steps"] == 30
     first = Path("run/config.json").read_text()
-    capsys.readouterr()
     assert train("--resume run --total-timesteps 80")["steps"] == 30
-    assert "--target-return (None" in (out := capsys.readouterr().out) and "refills" not in out
     assert train("--resume run --total-timesteps 80 --target-return None")["steps"] == 80
     assert Path("run/config.first.json").read_text() == first != Path("run/config.json").read_text()
 
@@ -106,7 +132,7 @@ def test_a_run_that_met_its_target_says_how_to_go_on(script, train, capsys):
 def test_an_empty_saved_replay_is_refilled(script, train, monkeypatch):
     first = train(f"{counter(script)} --learning-starts 20 --total-timesteps 40 --run-dir run")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(script, evaluator(script), lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(script, "evaluate", lambda *_: sys.exit(130))
         train("--resume run")
     assert Path("run/replay.pt").exists()
     assert train("--resume run --total-timesteps 60")["updates"] == first["updates"]
@@ -119,19 +145,6 @@ def test_a_moved_run_folder_resumes_where_it_is(script, train, interrupted):
     assert not Path("run").exists()
 
 
-def test_tensorboard_shows_a_run_resumed_within_the_second_of_its_start(script, train, interrupted, monkeypatch):
-    """Event files are read in the order of their names: the second, the host, the process."""
-    clock = [1_800_000_000.0]  # only a sleep moves it
-    monkeypatch.setattr(time, "time", lambda: sum(clock))
-    monkeypatch.setattr(time, "sleep", clock.append)
-    monkeypatch.setattr(socket, "gethostname", lambda: "b")
-    interrupted(f"{counter(script)} --total-timesteps 60 --run-dir run", 30)
-    monkeypatch.setattr(socket, "gethostname", lambda: "a")
-    train("--resume run")
-    events = EventAccumulator("run").Reload().Scalars("charts/episodic_return")
-    assert [event.step for event in events] == list(range(3, 61, 3))
-
-
 def wait_for_step(process, step):
     deadline, path = time.monotonic() + 120, Path("run/progress.csv")
     while not (path.exists() and path.read_text().count("\n") > step // 50):
@@ -141,18 +154,18 @@ def wait_for_step(process, step):
 
 @pytest.mark.parametrize(  # the handlers are the same text in all five, and `interrupted` tests each one's loop
     ("script", "number"),
-    [*((name, signal.SIGKILL) for name in SCRIPTS), ("dqn_atari", signal.SIGTERM), ("ppo_atari", signal.SIGINT)],
+    [*((name, signal.SIGKILL) for name in REFERENCES), ("dqn_atari", signal.SIGTERM), ("ppo_atari", signal.SIGINT)],
     indirect=["script"],
     ids=lambda x: getattr(x, "name", x),
 )
-def test_a_real_process_is_stopped_and_resumed(script, train, capsys, number):
+def test_a_real_process_is_stopped_and_resumed(script, train, number):
     flags = f"{counter(script)} --total-timesteps 1e7 --log-frequency 50 --checkpoint-frequency 1000"
     warm_up = 40 * off_policy(script)
     flags += " --learning-starts 40" * off_policy(script)
     process = start(script, shlex.split(f"{flags} --run-dir run"))
     try:
         wait_for_step(process, 1200)
-        with pytest.raises(script.UsageError, match="live run"):
+        with pytest.raises(filelock.Timeout):
             train("--resume run")
         process.send_signal(number)
         out, err = process.communicate(timeout=60)
@@ -162,16 +175,12 @@ def test_a_real_process_is_stopped_and_resumed(script, train, capsys, number):
     assert (process.returncode, err) == (-9 if killed else 128 + number, "")
     assert Path("run/replay.pt").exists() != killed
     total = (saved // 50 + 10) * 50
-    capsys.readouterr()
     if killed:
         with open("run/episodes.csv", "a") as file:
             file.write("1")  # a torn row
         train(f"--resume run --total-timesteps {total}")
-        assert "refills" in capsys.readouterr().out
     else:
-        command = shlex.split(out.split("Continue with: ")[1])
-        assert command[:2] == process.args[:2]
-        train(f"{shlex.join(command[2:])} --total-timesteps {total}")
+        train(f"{out.split('Continue with ')[1]} --total-timesteps {total}")
     assert table("run", "progress")[-1]["updates"] == (total - warm_up - warm_up * killed) // 4
     assert column("run", "progress", "step") == list(range(50, total + 1, 50))
     episodes = column("run", "episodes", "step")
@@ -203,7 +212,7 @@ def test_a_full_disk_keeps_the_previous_checkpoint(script, train, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(torch, "save", half_a_save)
-    with pytest.raises(script.UsageError, match=r"checkpoint\.pt.*No space left"):
+    with pytest.raises(OSError, match="No space left"):
         train("--resume run --total-timesteps 40")
     assert weight_hash("run") == before
     assert not list(Path("run").glob("*.partial"))

@@ -3,7 +3,6 @@
 import ast
 import difflib
 import importlib
-import itertools
 import json
 import os
 import re
@@ -14,9 +13,10 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SCRIPTS, is_atari, tiny, tiny_atari
+from helpers import REFERENCES, ROOT, SCRIPTS, is_atari, is_speedrun, tiny, tiny_atari
 from packaging.requirements import Requirement
 
+pytestmark = pytest.mark.scripts(*SCRIPTS)
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
@@ -69,9 +69,8 @@ def test_a_script_imports_nothing_of_ours(script):
 
 def test_the_three_dependency_lists_agree(script):
     block = re.match(r"# /// script\n(.*?)# ///", Path(script.__file__).read_text(), re.DOTALL)[1]
-    needed = [
-        x for x in PROJECT["dependencies"] if is_atari(script) or not re.match("ale-py|stable-baselines3|opencv", x)
-    ]
+    unused = ("stable-baselines3", "opencv") * (is_speedrun(script) or not is_atari(script))
+    needed = [x for x in PROJECT["dependencies"] if not x.startswith(unused + ("ale-py",) * (not is_atari(script)))]
     assert sorted(tomllib.loads(re.sub("(?m)^# ", "", block))["dependencies"]) == sorted(needed)
     pins = dict(re.findall(r"(?m)^([\w-]+)==(\S+)", (ROOT / "requirements.txt").read_text()))
     for requirement in map(Requirement, PROJECT["dependencies"]):
@@ -90,10 +89,32 @@ def definitions(name):
     return found
 
 
-@pytest.mark.parametrize(("first", "second"), list(itertools.combinations(SCRIPTS, 2)))
-def test_the_same_name_means_the_same_source(first, second):
-    ours, theirs = definitions(first), definitions(second)
-    shared = sorted(ours.keys() & theirs.keys() - {"Args", "PRESETS", "Agent", "Batch", "train", "main"})
-    diff = "".join(line for x in shared for line in difflib.unified_diff(ours[x], theirs[x], f"{first}.{x}", second))
-    assert {"Run", "Count"} <= set(shared)
-    assert not diff, f"\n{diff}"
+DQNS, OTHERS = ["dqn_atari", "qrdqn_atari"], ["ddpg_continuous", "sacd_rnn_pomdp"]
+SHARED = [  # scripts, and the definitions that they keep word for word
+    (
+        SCRIPTS,
+        "Run UsageError atomic load number buffer_device env_seeds main FORMAT SOURCE Size Count Share Json Free",
+    ),
+    ([*DQNS, "ppo_atari", "speedrun_atari"], "Transition of_action set_up"),
+    ([*DQNS, "ppo_atari"], "Environments make_env atari_rules Body Encoder parse_args"),
+    ([*DQNS, "speedrun_atari"], "ReplayBuffer Batch epsilon_greedy"),
+    ([name for name in REFERENCES if name != "ddpg_continuous"], "learning_rate_at"),
+    (["qrdqn_atari", "speedrun_atari"], "quantile_targets"),
+    (DQNS, "evaluate epsilon_at"),
+    (OTHERS, "MLP leaves evaluate set_up parse_args"),
+]
+
+
+@pytest.mark.parametrize(("scripts", "names"), SHARED, ids=[names.split()[0] for _, names in SHARED])
+def test_shared_definitions_are_the_same_text(scripts, names):
+    first, *others = map(definitions, scripts)
+    for other, script_name in zip(others, scripts[1:], strict=True):
+        for name in names.split():
+            diff = "".join(difflib.unified_diff(first[name], other[name], f"{scripts[0]}.{name}", script_name))
+            assert not diff, f"\n{diff}"
+
+
+def test_the_algorithm_comes_first(script):
+    source = Path(script.__file__).read_text()
+    nodes = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    assert [node.name for node in nodes[:2]] == ["Args", "train"] and nodes[1].lineno <= 180

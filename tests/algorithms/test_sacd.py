@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import sacd_rnn_pomdp as sacd
 import torch
-from helpers import CPU, checkpoint, column, counter, tiny
+from helpers import CPU, checkpoint, column, counter, stacked, tiny
 from torch import tensor
 
 pytestmark = pytest.mark.scripts("sacd_rnn_pomdp")
@@ -37,12 +37,16 @@ def episode(length, terminated, rng):
     ]
 
 
+def tensors(rows):
+    return {name: torch.from_numpy(x) for name, x in stacked(rows).items()}
+
+
 def everything(agent, episodes):
     """A replay that holds `episodes`, and all its windows."""
     buffer = sacd.SequenceReplay(agent.args, PARTS, CPU)
     for rows in episodes:
         for row, next_row in itertools.pairwise(rows):
-            buffer.add([sacd.Step(row, None, 0, next_row, False, next_row is rows[-1])])
+            buffer.add(stacked([row]), stacked([next_row]), [next_row is rows[-1]])
     return buffer, buffer.locate(np.arange(len(buffer)))
 
 
@@ -93,7 +97,7 @@ def slow_losses(agent, episodes):
     args, net, alpha, losses = agent.args, agent.online, agent.online.log_alpha.exp().item(), []
 
     def at_end(rows):
-        inputs = {name: x[:, None] for name, x in sacd.stack_rows(rows, CPU).items()}
+        inputs = {name: x[:, None] for name, x in tensors(rows).items()}
         features = net.critic.history(inputs)[0]
         pi = net.actor(features.detach() if args.shared_memory else net.actor_history(inputs)[0])[-1, 0].softmax(0)
         return pi, net.critic(features)[:, -1, 0], agent.target(agent.target.history(inputs)[0])[:, -1, 0]
@@ -160,25 +164,24 @@ def test_acting_equals_the_unroll_and_forgets_the_last_episode(episodes, memory,
     agent, (one, two, five) = make_agent(memory=memory, shared_memory=shared), episodes
     state, acted = None, []
     for rows in zip([*one, *two, *five], [*five, *one, *two], strict=True):  # the resets fall on different steps
-        logits, state = agent.act(sacd.stack_rows(rows, CPU), state)
+        logits, state = agent.act(tensors(rows), state)
         acted.append(logits)
     history = agent.online.critic.history if shared else agent.online.actor_history
-    unrolled = agent.online.actor(history({k: x[:, None] for k, x in sacd.stack_rows(five, CPU).items()})[0])[:, 0]
+    unrolled = agent.online.actor(history({k: x[:, None] for k, x in tensors(five).items()})[0])[:, 0]
     for stepwise in (torch.stack(acted)[5:, 0], torch.stack(acted)[:6, 1]):
         torch.testing.assert_close(stepwise, unrolled, rtol=0, atol=1e-5)
 
 
 def test_training_samples_the_policy_and_evaluation_takes_its_mode(episodes):
-    agent, rows = make_agent(), episodes[0][:1] * 6000
+    agent, rows = make_agent(), stacked(episodes[0][:1] * 6000)
     agent.online.actor.output.weight.data.zero_()
     agent.online.actor.output.bias.data = tensor([0.1, 0.6, 0.3]).log()
     assert np.bincount(agent.policy(np.random.default_rng(0))(rows)) / 6000 == pytest.approx([0.1, 0.6, 0.3], abs=0.02)
     assert set(agent.policy()(rows)) == {1}
 
 
-@pytest.mark.parametrize("muon", [False, True])
-def test_every_weight_moves_and_the_target_follows_by_tau(episodes, muon):
-    agent = make_agent(tau=0.25, muon=muon)
+def test_every_weight_moves_and_the_target_follows_by_tau(episodes):
+    agent = make_agent(tau=0.25)
     before, (buffer, windows) = copy.deepcopy(agent), everything(agent, episodes)
     agent.update(buffer.gather(windows, 5, CPU))
     assert not any(map(torch.equal, agent.online.parameters(), before.online.parameters()))
@@ -197,13 +200,12 @@ def test_the_memory_span_sets_how_long_units_remember(memory):
     assert kept.flatten().tolist() == pytest.approx([1 / 2, 10 / 11, 100 / 101])
 
 
-def test_the_scales_and_the_dueling_head_by_hand(episodes):
-    critic = sacd.TwinCritic(sacd.Args(memory="none", dueling=True, value_scale=10.0, obs_scale=4.0), PARTS, 3)
+def test_the_value_scale_and_the_dueling_head_by_hand(episodes):
+    critic = sacd.TwinCritic(sacd.Args(memory="none", dueling=True, value_scale=10.0), PARTS, 3)
     for head in critic.heads:
         head.output.weight.data.zero_()
         head.output.bias.data = tensor([2.0, 1, 2, 6])
     features = critic.history({"observation": torch.ones(1, 1, 5)})[0]
-    assert features.unique().tolist() == [4]
     assert critic(features)[:, 0, 0].tolist() == [[18, 19, 23]] * 2
 
 
@@ -216,18 +218,7 @@ def test_a_time_limit_is_not_death(script, train, spy, monkeypatch, memory, endi
     assert losses[0][1].flatten().tolist() == pytest.approx([expected] * 4)
 
 
-def test_the_target_entropy_falls_as_first_planned(script, train, spy, monkeypatch):
-    targets, loss = [], sacd.temperature_loss
-    monkeypatch.setattr(sacd, "temperature_loss", lambda *x: targets.append(x[2].item() / math.log(2)) or loss(*x))
-    flags = "--target-entropy 0.9 --final-entropy 0.1 --train-frequency 1 --total-timesteps 100 --run-dir run"
-    train(f"{counter(script, length=1)} {flags}")
-    train("--resume run --total-timesteps 200")
-    assert [targets[step] for step in (0, 50, 100, 199)] == pytest.approx([0.9, 0.5, 0.1, 0.1])
-
-
-@pytest.mark.parametrize(
-    ("flags", "shape"), [("--memory none", (1, 256)), ("", (3, 32)), ("--default-windows 5", (3, 5))]
-)
+@pytest.mark.parametrize(("flags", "shape"), [("--memory none", (1, 256)), ("", (3, 32)), ("--batch-size 5", (3, 5))])
 def test_the_default_batches(train, spy, flags, shape):
     updates = spy(sacd.Agent, "update")
     train(
@@ -251,7 +242,7 @@ def test_the_defaults_are_the_published_settings():
 
 @pytest.mark.parametrize(("memory", "low", "high"), [("lstm", 0.97, 1), ("gru", 0.97, 1), ("none", 0.2, 0.45)])
 def test_recalling_a_cue_needs_memory(train, memory, low, high):
-    flags = "--preset fast --env-id toy_envs:Recall-v0 --total-timesteps 8000 --eval-episodes 200 --threads 1"
+    flags = "--preset fast --env-id toy_envs:Recall-v0 --total-timesteps 12000 --eval-episodes 200 --threads 1"
     assert low <= train(f"{flags} --memory {memory} --device cpu")["eval_mean"] <= high
 
 

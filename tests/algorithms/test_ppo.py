@@ -153,8 +153,9 @@ def test_actions_are_drawn_from_the_policy():
 
 @pytest.mark.parametrize("flags", ["", "--center-frames"])
 def test_each_rollout_starts_at_a_ratio_of_one(script, train, flags):
+    """But for the first one that is centred, which sets the mean frame after it has been played."""
     train(f"{tiny_atari(script)} {flags} --total-timesteps 40 --log-frequency 20 --learning-rate 0.01 --run-dir run")
-    assert max(column("run", "progress", "approx_kl")) < 1e-9
+    assert max(column("run", "progress", "approx_kl")[bool(flags) :]) < 1e-9
 
 
 def test_an_epoch_uses_each_row_once_in_a_new_order(script, train, spy):

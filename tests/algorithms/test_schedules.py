@@ -84,24 +84,6 @@ def test_the_learning_rate_that_adam_sees(script, train, monkeypatch, flag, expe
     assert [1000 * rates[step] for step in (1, 50, 99)] == pytest.approx(expected)
 
 
-@pytest.mark.scripts("qrdqn_atari")
-@pytest.mark.parametrize(
-    ("flags", "n_steps", "gammas"),
-    [
-        ("", [2, 2, 2, 2], [0.9, 0.9, 0.9, 0.9]),
-        ("--start-n-step 10", [9, 6, 2, 2], [0.9, 0.9, 0.9, 0.9]),
-        ("--start-gamma 0", [2, 2, 2, 2], [0.1125, 0.45, 0.9, 0.9]),
-    ],
-)
-def test_the_horizon_that_the_replay_sees_across_a_resume(script, train, interrupted, spy, flags, n_steps, gammas):
-    calls = spy(script.ReplayBuffer, "sample")
-    flags += " --n-step 2 --gamma 0.9 --horizon-steps 160 --train-frequency 20 --total-timesteps 200 --run-dir run"
-    interrupted(f"{counter(script)} {flags}", 50)
-    train("--resume run")
-    seen = [calls[step // 20 - 1] for step in (20, 80, 160, 200)]
-    assert [call[2] for call in seen] == n_steps and [call[3] for call in seen] == pytest.approx(gammas)
-
-
 def test_the_target_return_needs_ten_episodes(script, train):
     assert train(f"{counter(script)} --target-return 3")["steps"] == 30
     assert train(f"{counter(script)} --target-return 3.1 --total-timesteps 60")["steps"] == 60
@@ -114,7 +96,7 @@ def test_the_defaults_are_the_published_settings(script):
     assert (a.num_quantiles, a.kappa, a.learning_rate, a.adam_eps, a.gamma) == (200, 1, 5e-5, 0.01 / 32, 0.99)
     assert (a.batch_size, a.train_frequency, a.gradient_steps, a.n_step, a.double, a.dueling) == (32, 4, 1, 1, 0, 0)
     assert (a.end_e, a.exploration_fraction, a.eval_epsilon) == (0.01, 0.025, 0.001)
-    assert (a.advantage_learning, a.start_n_step, a.start_gamma, a.anneal_lr) == (0, None, None, False)
+    assert not any([a.anneal_lr, a.layer_norm, a.center_frames])
 
 
 @pytest.mark.atari

@@ -6,10 +6,9 @@ import dqn_atari
 import numpy as np
 import pytest
 import torch
-from dqn_atari import Agent, Args, Batch, Priorities, QNetwork, ReplayBuffer, Transition, q_targets, td_loss
+from dqn_atari import Agent, Args, Batch, PrioritizedReplay, QNetwork, Transition, q_targets, td_loss
 from helpers import CPU, checkpoint, counter, tiny
 from torch import nn, tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 pytestmark = pytest.mark.scripts("dqn_atari")
 
@@ -55,9 +54,8 @@ def random_batch():
     return Batch(torch.randn(4, 1, 2), tensor([0, 1, 0, 1]), torch.ones(4), torch.randn(4, 1, 2), torch.ones(4))
 
 
-@pytest.mark.parametrize("muon", [False, True])
-def test_weight_decay_shrinks_every_weight_and_no_target(muon):
-    agent = Agent(Args(learning_rate=0.1, weight_decay=0.5, muon=muon), [1, 2], 2, CPU)
+def test_weight_decay_shrinks_every_weight_and_no_target():
+    agent = Agent(Args(learning_rate=0.1, weight_decay=0.5), [1, 2], 2, CPU)
     agent.update(random_batch(), torch.zeros(4))  # no gradient
     for online, target in zip(agent.online.parameters(), agent.target.parameters(), strict=True):
         torch.testing.assert_close(online, 0.95 * target)
@@ -73,30 +71,31 @@ def test_adams_epsilon_damps_the_first_step():
 def add_steps(buffer, count, resets=lambda: False):
     """Each row's reward is its number."""
     for _ in range(count):
-        obs, number = np.zeros((buffer.num_envs, 1, 1)), buffer.rows_added + np.arange(buffer.num_envs)
+        obs, number = np.zeros((buffer.num_envs, 1, 1), np.float32), buffer.rows_added + np.arange(buffer.num_envs)
         end = np.full(buffer.num_envs, resets())
         buffer.add(Transition(obs, 0 * number, number, obs, end, end & False, end))
 
 
+def prioritized(size, num_envs, **settings):
+    return PrioritizedReplay(Args(buffer_size=size, num_envs=num_envs, **settings), (1, 1), torch.float32, CPU)
+
+
 def with_priorities(errors, alpha=1.0):
-    buffer = ReplayBuffer(len(errors), len(errors), (1, 1), torch.float32, "cpu")
-    add_steps(buffer, 1)
-    priorities = Priorities(buffer, 1, alpha)
-    priorities.catch_up()
-    priorities.update(torch.arange(len(errors)), errors)
-    return priorities
+    add_steps(buffer := prioritized(len(errors), len(errors), priority_alpha=alpha), 1)
+    buffer.prioritize(torch.arange(len(errors)), errors)
+    return buffer
 
 
 def test_worked_probabilities_and_weights():
-    index, weight = with_priorities(tensor([1.0, -3.0])).sample(20_000, beta=1.0)
+    index, weight = with_priorities(tensor([1.0, -3.0])).draw(20_000, beta=1.0)
     assert (index.bincount() / 20_000).tolist() == pytest.approx([0.25, 0.75], abs=0.01)
     torch.testing.assert_close(weight, tensor([1, 1 / 3])[index])
 
 
 @pytest.mark.parametrize("alpha", [0.0, 0.6])
-def test_frequencies_follow_the_priorities_through_three_levels(alpha):
+def test_frequencies_follow_the_priorities_across_blocks(alpha):
     errors = 0.1 + 10 * torch.rand(1100) * torch.linspace(0, 1, 1100)
-    index, weight = with_priorities(errors, alpha).sample(200_000, beta=0.5)
+    index, weight = with_priorities(errors, alpha).draw(200_000, beta=0.5)
     expected = 200_000 * errors**alpha / (errors**alpha).sum()
     chi_squared = ((index.bincount(minlength=1100) - expected) ** 2 / expected).sum()
     assert abs(chi_squared - 1099) < 4 * (2 * 1099) ** 0.5
@@ -106,45 +105,29 @@ def test_frequencies_follow_the_priorities_through_three_levels(alpha):
 @pytest.mark.parametrize(("num_envs", "n_step"), [(1, 1), (3, 1), (2, 3)])
 def test_exactly_the_rows_that_the_replay_can_give_have_priority(num_envs, n_step):
     """Through wrap-arounds, short episodes that evict rows early, and gaps longer than the replay."""
-    rng, buffer = np.random.default_rng(0), ReplayBuffer(42, num_envs, (1, 1), torch.float32, "cpu")
-    priorities, naive, highest = Priorities(buffer, n_step, 1.0), {}, 1.0
+    rng, buffer = np.random.default_rng(0), prioritized(42, num_envs, n_step=n_step, priority_alpha=1.0)
+    naive, highest = {}, 1.0
     for gap in [3, *rng.integers(4, size=40), 100, 1, 2]:
         add_steps(buffer, gap, lambda: rng.random() < 0.4)
-        index, _ = priorities.sample(8, 1.0)
+        index, _ = buffer.draw(8, 1.0)
         valid = range(buffer.rows_added - len(buffer), buffer.rows_added - (n_step - 1) * num_envs)
         naive = {number: naive.get(number, highest) for number in valid}
-        leaves = np.zeros(64)
-        leaves[[number % 42 for number in naive]] = list(naive.values())
-        np.testing.assert_allclose(priorities.levels[0].flatten(), leaves, atol=1e-4)
-        assert priorities.levels[-1].sum() == pytest.approx(leaves.sum(), rel=1e-4)
+        expected = np.zeros(256)
+        expected[[number % 42 for number in naive]] = list(naive.values())
+        np.testing.assert_allclose(buffer.priority, expected, atol=1e-4)
         numbers = buffer.gather(index, n_step, 0.0).reward
         assert set(numbers.tolist()) <= naive.keys()
-        priorities.update(index, numbers % 7 + 0.5)
+        buffer.prioritize(index, numbers % 7 + 0.5)
         naive |= {number: number % 7 + 0.5 for number in numbers.tolist()}
         highest = max(highest, *naive.values())
 
 
-def test_work_grows_with_the_logarithm_of_the_size():
-    class Count(TorchDispatchMode):
-        elements = 0
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **kwargs or {})
-            if not func.is_view and not func._schema.is_mutable:
-                self.elements += result.numel()
-            return result
-
-    work = []
-    for size in (32**2, 32**4):
-        priorities = with_priorities(torch.ones(size))
-        with Count() as count:
-            priorities.update(*priorities.sample(32, 0.5))
-        work.append(count.elements)
-    assert work[0] < work[1] <= 2 * work[0]
-
-
 def test_the_loop_weights_each_row_and_feeds_its_error_back(script, train, spy):
-    losses, samples, updates = spy(script, "td_loss"), spy(Priorities, "sample"), spy(Priorities, "update")
+    losses, samples, updates = (
+        spy(script, "td_loss"),
+        spy(PrioritizedReplay, "draw"),
+        spy(PrioritizedReplay, "prioritize"),
+    )
     train(f"{counter(script, rewards=[0, 1, 9])} --prioritized --priority-beta 0.2 --total-timesteps 80")
     assert [samples[i][2] for i in (0, 9, 19)] == pytest.approx([0.24, 0.6, 1])
     for (q, targets, weight, _), (_, _, error) in zip(losses, updates, strict=True):

@@ -2,8 +2,10 @@
 
 import json
 from collections import Counter
-from contextlib import closing
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import ale_py
 import gymnasium as gym
@@ -18,10 +20,21 @@ pytestmark = pytest.mark.atari
 BACKENDS = ["native", "sb3"]
 
 
+@contextmanager
+def games(script, seeds, **settings):
+    """Environments without random no-ops."""
+    native = partial(ale_py.AtariVectorEnv, noop_max=0)
+    with (
+        mock.patch.object(ale_py, "AtariVectorEnv", native),
+        mock.patch.object(script, "NoopResetEnv", lambda env, _: env),
+    ):
+        envs = script.Environments(script.Args(**settings))
+        with envs.start(np.array(seeds, np.int32)):
+            yield envs
+
+
 def one_game(script, env_id, backend, **settings):
-    """A single environment without random no-ops."""
-    args = script.Args(env_id=env_id, env_backend=backend, threads=1, **settings)
-    return closing(script.Environments(args, script.env_protocol(args) | {"noop_max": 0}, np.array([5], np.int32)))
+    return games(script, [5], env_id=env_id, env_backend=backend, **settings)
 
 
 def step(envs, action):
@@ -69,7 +82,7 @@ def test_the_replay_returns_the_emulators_stacks(script, train, spy, backend):
 @pytest.mark.once
 def test_a_step_is_four_frames(script, env_id, backend):
     with one_game(script, env_id, backend) as envs:
-        frames = [envs.envs.step(np.array([0]))[-1]["episode_frame_number"][0] for _ in range(3)]
+        frames = [envs.vector.step(np.array([0]))[-1]["episode_frame_number"][0] for _ in range(3)]
     assert frames == [4, 8, 12]
 
 
@@ -105,14 +118,13 @@ def test_fire_is_not_forced_where_there_is_none(script):
 )
 @pytest.mark.once
 def test_stickiness_reaches_the_emulator(script, backend, env_id, flag, sticky):
-    args = script.Args(env_id=env_id, env_backend=backend, sticky_actions=flag, threads=1)
-    protocol, parted = script.env_protocol(args) | {"noop_max": 0}, False
-    with closing(script.Environments(args, protocol, np.array([1, 2], np.int32))) as envs:
+    parted = False
+    with games(script, [1, 2], env_id=env_id, env_backend=backend, sticky_actions=flag) as envs:
         for t in range(60):
             envs.send(np.full(2, 2 + t % 2))
             envs.recv()
             parted |= not np.array_equal(*envs.obs)
-    assert protocol["sticky_actions"] == sticky
+    assert envs.protocol["repeat_action_probability"] == sticky
     assert parted == (sticky > 0)
 
 
@@ -120,11 +132,9 @@ def test_stickiness_reaches_the_emulator(script, backend, env_id, flag, sticky):
 @pytest.mark.once
 def test_a_quarter_of_frames_repeat_the_last_action(script, backend):
     """In 200 games of two steps, where the paddle ends up shows how many frames late it set off."""
-    args = script.Args(
-        env_id="ALE/Breakout-v5", env_backend=backend, env_kwargs={"max_num_frames_per_episode": 8}, threads=1
-    )
-    protocol, places = script.env_protocol(args) | {"noop_max": 0, "fire": False}, Counter()
-    with closing(script.Environments(args, protocol, np.array([5], np.int32))) as envs:
+    places = Counter()
+    with one_game(script, "ALE/Breakout-v5", backend, env_kwargs={"max_num_frames_per_episode": 8}) as envs:
+        envs.fire = envs.must_fire = False
         while places.total() < 200:
             t, episodes = step(envs, 3)
             places[t.next_obs[0, -1].tobytes()] += len(episodes)
@@ -134,15 +144,20 @@ def test_a_quarter_of_frames_repeat_the_last_action(script, backend):
 
 
 def test_the_protocol_is_saved_and_evaluation_keeps_it(script, train, spy):
-    made = spy(script.Environments, "__init__")
+    made = spy(script.Environments, "start")
     flags = """--env-id ALE/Breakout-v5 --env-kwargs '{"full_action_space": true}'"""
     train(f"{tiny_atari(script)} {flags} --total-timesteps 16 --eval-episodes 1 --run-dir run")
     train("--evaluate run")
     train("--evaluate run --sticky-actions 0")
     saved = json.loads(Path("run/config.json").read_text())["protocol"]
-    assert (saved["sticky_actions"], saved["num_actions"], saved["max_frames"]) == (0.25, 18, 108_000)
-    assert [call[2] for call in made] == [saved] * 3 + [saved | {"sticky_actions": 0}]
-    assert made[0][0].envs.single_action_space.n == 18
+    assert (saved["repeat_action_probability"], saved["num_actions"], saved["max_num_frames_per_episode"]) == (
+        0.25,
+        18,
+        108_000,
+    )
+    played = [json.loads(json.dumps(envs.protocol)) for envs, _ in made]
+    assert played == [saved] * 3 + [saved | {"repeat_action_probability": 0}]
+    assert made[0][0].vector.single_action_space.n == 18
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -170,7 +185,8 @@ def test_the_frames_in_the_last_observation_before_a_time_limit(script, backend,
 
 @pytest.mark.once
 def test_an_action_out_of_range_raises_instead_of_hanging(script):
-    with one_game(script, "PongNoFrameskip-v4", "native") as envs, pytest.raises(ValueError, match="out of range"):
+    with one_game(script, "PongNoFrameskip-v4", "native") as envs, pytest.raises(IndexError, match="out of bounds"):
+        step(envs, 0)  # the first action is replaced by FIRE
         envs.send(np.array([6]))
 
 
@@ -193,9 +209,8 @@ def test_white_reaches_the_first_convolution_as_one(script, train, spy, monkeypa
     flags = "--learning-starts 8 --end-e 0" if is_dqn(script) else "--num-steps 2"
     train(f"{small(script)} --total-timesteps 24 --num-envs 2 --eval-episodes 1 {flags}")
     target = set(agents[0][0].target.modules()) if is_dqn(script) else set()
-    seen = {
-        (len(x), conv in target, x[:, -1].min().item(), x.max().item()) for conv, x in convolutions if x.shape[1] == 4
-    }
+    first = [(conv, x) for conv, x in convolutions if x.shape[1] == 4][1:]  # the encoder measures itself on a blank
+    seen = {(len(x), conv in target, x[:, -1].min().item(), x.max().item()) for conv, x in first}
     evaluating, acting, learning, targets = (1, False), (2, False), (4, False), (4, True)
     assert seen == {(*use, 1.0, 1.0) for use in (evaluating, acting, learning, *[targets] * is_dqn(script))}
 
@@ -214,20 +229,38 @@ def test_the_mean_frame_is_saved_with_the_agent(script, train, spy):
 
 
 @pytest.mark.once
-def test_centring_keeps_motion_and_damps_the_rest(script):
-    encoder = script.PixelEncoder([4, 1, 1], [(4, 1, 1)], centered=True)
-    conv = encoder.layers[0]
-    conv.weight.data, conv.bias.data = torch.eye(4).view(4, 4, 1, 1), torch.full((4,), 10.0)
-    encoder.mean_frame.fill_(100)
-    frames = torch.tensor([[100] * 4, [151] * 4, [151, 49, 100, 100]], dtype=torch.uint8).view(3, 4, 1, 1)
-    torch.testing.assert_close(encoder(frames) - 10, torch.tensor([[0] * 4, [0.16] * 4, [1.6, -1.6, 0, 0]]))
+@pytest.mark.parametrize(("centered", "expected"), [(True, [[0] * 4, [1.6, -1.6, 0, 0]]), (False, None)])
+def test_centring_subtracts_the_mean_frame_and_multiplies_by_eight(script, centered, expected):
+    encoder = script.Encoder(script.Args(convs=(), center_frames=centered), [4, 1, 1])
+    frames = torch.tensor([[100] * 4, [151, 49, 100, 100]], dtype=torch.uint8).view(2, 4, 1, 1)
+    if centered:
+        encoder.center(frames)
+    torch.testing.assert_close(encoder(frames), torch.tensor(expected) if centered else frames.flatten(1) / 255)
+
+
+@pytest.mark.parametrize("flag", ["center_frames", "layer_norm"])
+def test_a_flag_of_the_network_leaves_the_other_weights_as_they_were(script, flag):
+    def weights(**settings):
+        torch.manual_seed(0)
+        return script.Agent(script.Args(hidden_sizes=(8,), **settings), [4, 84, 84], 6, CPU).online.state_dict()
+
+    plain, flagged = weights(), weights(**{flag: True})
+    torch.testing.assert_close({name: flagged[name] for name in plain}, plain, rtol=0, atol=0)
+
+
+@pytest.mark.once
+def test_a_wrapped_game_keeps_its_own_stickiness(script, monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Wrapped-v0", lambda **kwargs: gym.make("PongNoFrameskip-v4", **kwargs))
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    with one_game(script, spec.id, "sb3") as envs:
+        assert envs.vector.envs[0].unwrapped.ale.getFloat("repeat_action_probability") == 0
 
 
 @pytest.mark.once
 @pytest.mark.parametrize("env_id", ["BreakoutNoFrameskip-v4", "ALE/Breakout-v5"])
 def test_ram_observations_are_the_consoles_bytes(script, env_id):
     with one_game(script, env_id, "native", obs_type="ram") as envs:
-        ale, history = envs.envs.envs[0].unwrapped.ale, []
+        ale, history = envs.vector.envs[0].unwrapped.ale, []
         for t in range(1, 41):
             step(envs, 2 + t % 2)
             history.append(ale.getRAM())
@@ -246,5 +279,5 @@ def test_ram_is_scaled_once(script, train, spy):
 @pytest.mark.once
 def test_bytes_of_another_task_are_not_taken_for_ram(script):
     args = script.Args(env_id="toy_envs:Bytes-v0")
-    obs = script.make_env(args, script.env_protocol(args)).reset()[0]
-    assert script.VectorEncoder()(torch.from_numpy(obs)).tolist() == [[200, 200]]
+    obs = script.make_env(args).reset()[0]
+    assert script.Encoder(args, obs.shape)(torch.from_numpy(obs[None])).tolist() == [[200, 200]]

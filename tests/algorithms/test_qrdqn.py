@@ -28,10 +28,9 @@ def test_worked_example():
 
 @pytest.mark.parametrize("kappa", [0.0, 0.3, 1.0, 2.5])
 @pytest.mark.parametrize("levels", ["midpoints", "shared", "per row"])
-@pytest.mark.parametrize("count", [7, 100], ids=["pairs", "sorted"])
-def test_value_and_gradient_equal_the_plain_formula(kappa, levels, count):
+def test_value_and_gradient_equal_the_plain_formula(kappa, levels):
     quantiles = (2 * torch.randn(3, 5, dtype=torch.float64)).requires_grad_()
-    targets = 2 * torch.randn(3, count, dtype=torch.float64)
+    targets = 2 * torch.randn(3, 7, dtype=torch.float64)
     targets[0, :3] = quantiles[0, 0].item()  # ties
     cum_prob = {"midpoints": None, "shared": torch.rand(5).double(), "per row": torch.rand(3, 5).double()}[levels]
     tau = tensor([0.1, 0.3, 0.5, 0.7, 0.9], dtype=torch.float64) if cum_prob is None else cum_prob
@@ -43,16 +42,14 @@ def test_value_and_gradient_equal_the_plain_formula(kappa, levels, count):
     torch.testing.assert_close(*(torch.autograd.grad(loss, quantiles) for loss in losses))
 
 
-@pytest.mark.parametrize("count", [7, 100], ids=["pairs", "sorted"])
-def test_a_nan_target_gives_a_nan_loss(count):
-    targets = torch.randn(2, count)
+def test_a_nan_target_gives_a_nan_loss():
+    targets = torch.randn(2, 7)
     targets[1, 3] = torch.nan
     assert quantile_huber_loss(torch.randn(2, 5), targets).isnan()
 
 
-@pytest.mark.parametrize("count", [7, 100], ids=["pairs", "sorted"])
-def test_small_errors_survive_large_returns(count):
-    quantiles, targets = 1000 + torch.randn(2, 20) / 10, 1000 + torch.randn(2, count) / 10
+def test_small_errors_survive_large_returns():
+    quantiles, targets = 1000 + torch.randn(2, 20) / 10, 1000 + torch.randn(2, 7) / 10
     tau = (torch.arange(20).expand(2, 20) + 0.5) / 20
     exact = looped_loss(quantiles.double(), targets.double(), tau, 1.0)
     assert quantile_huber_loss(quantiles, targets).item() == pytest.approx(exact.item(), rel=1e-4)
@@ -104,26 +101,6 @@ def test_who_picks_the_next_action(double, expected, spy):
     agent.target = Fixed([[0.0, 2.0, 28.0], [10.0, 12.0, 20.0]])  # the best mean is not the best top quantile
     agent.loss(Batch(torch.ones(1, 1, 1), tensor([1]), tensor([1.0]), torch.ones(1, 1, 1), tensor([0.5])))
     assert [x.tolist() for x in calls[0]] == [[[1.0, 2.0, 3.0]], expected]
-
-
-@pytest.mark.parametrize(("alpha", "expected"), [(0, [3.0, 3.0, 3.0]), (0.5, [3.0, 2.75, 2.5])])
-def test_advantage_learning_lowers_a_target_by_its_actions_gap(alpha, expected, spy):
-    agent, calls = Agent(Args(advantage_learning=alpha), [1, 1], 3, CPU), spy(qrdqn_atari, "quantile_huber_loss")
-    agent.online = Fixed([[4.0, 6.0], [0.0, 9.0], [1.0, 3.0]])  # gaps of 0, 0.5, and 3 clipped to 1
-    agent.online.quantiles.requires_grad_()
-    agent.target = Fixed([[0.0, 0.0], [4.0, 4.0], [0.0, 0.0]])
-    obs = torch.ones(3, 1, 1)
-    agent.loss(Batch(obs, tensor([0, 1, 2]), torch.ones(3), obs, torch.full((3,), 0.5)))
-    assert calls[0][1].tolist() == [[y, y] for y in expected] and not calls[0][1].requires_grad
-
-
-def test_advantage_learning_keeps_the_best_value_and_widens_the_gap():
-    """Two actions end the episode with 1 and 0.8. The gap settles at 0.2 / (1 - alpha)."""
-    args = Args(advantage_learning=0.6, num_quantiles=2, hidden_sizes=(16,), learning_rate=0.01)
-    agent, obs = Agent(args, [1, 1], 2, CPU), torch.ones(2, 1, 1)
-    for _ in range(500):
-        agent.update(Batch(obs, tensor([0, 1]), tensor([1.0, 0.8]), obs, torch.zeros(2)))
-    assert agent.online(obs)[0].mean(1).tolist() == pytest.approx([1, 0.5], abs=0.02)
 
 
 def test_acting_is_greedy_in_the_mean():

@@ -1,4 +1,4 @@
-"""Updates against Stable-Baselines3, sb3-contrib and PyTorch's Muon, from the same weights and batches."""
+"""Updates against Stable-Baselines3 and sb3-contrib, from the same weights and batches."""
 
 import shlex
 from dataclasses import replace
@@ -7,8 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, is_dqn
-from qrdqn_atari import muon_step
+from helpers import CPU, is_dqn, started
 from sb3_contrib import QRDQN
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.logger import Logger
@@ -21,21 +20,20 @@ TASKS = {"breakout": "--env-id BreakoutNoFrameskip-v4", "cartpole": "--preset cl
 def real_batches(script, flags, count):
     """A new agent, and batches of 32 from 800 steps of its random play."""
     args = script.parse_args(shlex.split(f"{flags} --threads 1 --precision fp32 --num-envs 8"))
-    protocol, rng = script.env_protocol(args), np.random.default_rng(0)
-    agent = script.Agent(args, protocol["obs_shape"], protocol["num_actions"], CPU)
-    envs = script.Environments(args, protocol, script.env_seeds(0, 0, 8))
+    envs, rng = started(script, args, script.env_seeds(0, 0, 8)), np.random.default_rng(0)
+    agent = script.Agent(args, envs.obs_shape, envs.num_actions, CPU)
     if is_dqn(script):
-        buffer, _ = script.make_buffer(replace(args, buffer_size=800), protocol, CPU)
+        buffer = script.ReplayBuffer(replace(args, buffer_size=800), envs.obs_shape, envs.dtype, CPU)
         for _ in range(100):
             envs.send(script.epsilon_greedy(agent, envs.obs, 1.0, rng))
             buffer.add(envs.recv()[0])
         return agent, [buffer.sample(32, 1, args.gamma) for _ in range(count)]
-    rollout = script.Rollout(100, 8, protocol["obs_shape"], torch.from_numpy(envs.obs).dtype, CPU)
+    rollout = script.Rollout(replace(args, num_steps=100), envs.obs_shape, envs.dtype, CPU)
     for _ in range(100):
         action, log_prob, value = agent.sample(envs.obs, rng)
         envs.send(action)
         rollout.add(envs.recv()[0], log_prob, value, np.ones(8))
-    batch = rollout.drain(lambda obs: agent.act(obs)[1], args.gamma, args.gae_lambda)
+    batch = rollout.drain(agent)
     return agent, [script.Batch(*(x[rows] for x in batch)) for rows in torch.randint(800, (count, 32))]
 
 
@@ -129,7 +127,9 @@ def test_twenty_ppo_updates_in_lockstep(script, task):
 @pytest.mark.parametrize("preset", ["reference", "fast"])
 def test_bf16_gradients_stay_close_to_fp32(script, preset):
     exact, (batch,) = real_batches(script, f"--preset {preset}", 1)
-    exact.center_frames(batch.obs)
+    for module in (*exact.online.modules(), *getattr(exact, "target", exact.online).modules()):
+        if isinstance(module, script.Encoder) and exact.args.center_frames:
+            module.center(batch.obs)
     rounded = script.Agent(replace(exact.args, precision="bf16"), batch.obs.shape[1:], 6, CPU)
     rounded.load_state_dict(exact.state_dict())
     for agent in (exact, rounded):
@@ -137,26 +137,3 @@ def test_bf16_gradients_stay_close_to_fp32(script, preset):
     full, half = (flat(p.grad for p in agent.online.parameters()) for agent in (exact, rounded))
     assert 0 < (full - half).norm() < 0.1 * full.norm()
     assert {p.dtype for p in rounded.online.parameters()} == {torch.float32}
-
-
-@pytest.mark.parametrize("shape", [(6, 20), (20, 6), (6, 5, 2, 2)])
-def test_muon_steps_equal_pytorchs(shape):
-    """To 3%: PyTorch iterates in bf16."""
-    layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
-    ours, momentum = (torch.zeros(shape).contiguous(memory_format=layout) for _ in range(2))
-    theirs = ours.flatten(1).clone()
-    peer = torch.optim.Muon([theirs], 0.01, weight_decay=0, momentum=0.9, ns_steps=3, adjust_lr_fn="match_rms_adamw")
-    for _ in range(10):
-        ours.grad = torch.randn_like(ours)
-        theirs.grad = ours.grad.flatten(1).clone()
-        muon_step(ours, momentum, torch.tensor(0.01))
-        peer.step()
-    assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()
-
-
-@pytest.mark.atari
-def test_each_weight_has_exactly_one_optimiser(script):
-    agent = script.Agent(script.Args(muon=True), [4, 64, 64], 6, CPU)
-    owned = [*agent.momenta, *agent.optimizer.param_groups[0]["params"]]
-    assert sorted(map(id, owned)) == sorted(map(id, agent.online.parameters()))
-    assert [w.ndim for w in agent.momenta] == [4, 4, 4, 2]

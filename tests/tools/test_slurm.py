@@ -26,7 +26,7 @@ def cluster(monkeypatch):
         ports = [str(server.getsockname()[1]) for server in (first, second)]
     with tempfile.TemporaryDirectory() as folder, open("slurm.log", "w") as log:  # a socket's path must be short
         monkeypatch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
-        daemons = subprocess.Popen([ROOT / "tests/one_node_slurm.sh", folder, *ports], stdout=log, stderr=log)
+        daemons = subprocess.Popen([ROOT / "tests/tools/one_node_slurm.sh", folder, *ports], stdout=log, stderr=log)
         try:
             wait_until(Path(folder, "slurmd.pid").exists, 30)
             wait_until(lambda: slurm("sinfo --noheader --partition main --format %t") == "idle", 30)

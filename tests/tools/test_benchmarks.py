@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import cartpole_peer
+import dqn_atari
 import figures
 import imageio.v3 as imageio
 import numpy as np
@@ -74,8 +75,9 @@ def test_the_ratio_is_the_median_of_each_rounds(monkeypatch, capsys):
 
 def test_a_run_that_does_not_win_is_reported_as_it_ended():
     flags = """--env-kwargs {"max_num_frames_per_episode":60} --total-timesteps 256 --eval-episodes 1 --threads 1"""
-    speed.pong(Path(), seeds=(7,), flags=flags, out=Path())
-    (row,) = speed.read_rows(Path("qrdqn_pong.csv"))
+    speed.pong(Path(), "speedrun", seeds=(7,), flags=flags, out=Path())
+    (row,) = speed.read_rows(Path("speedrun_pong.csv"))
+    assert row["steps_to_18"] == ""
     assert (row["seed"], row["steps"], row["last_ten"], row["eval_mean"]) == ("7", "256", "0.0", "0.0")
 
 
@@ -133,6 +135,33 @@ def test_each_atari_agent_is_evaluated_with_and_without_sticky_actions(script, t
     evaluations = spy(script, "evaluate")
     capsys.readouterr()
     sticky.main(Path("runs"), episodes=2)
-    assert [protocol["sticky_actions"] for _, protocol, *_ in evaluations] == [0, 0.25]
+    assert [args.sticky_actions for args, *_ in evaluations] == [0, 0.25]
     rows = [line.split(",")[1:5] for line in capsys.readouterr().out.splitlines()[1:]]
     assert rows == [["PongNoFrameskip-v4", "1", "4", probability] for probability in ("0", "0.25")]
+
+
+def test_a_win_is_dated_by_the_first_ten_games_that_average_eighteen():
+    Path("dqn_pong_7").mkdir()
+    Path("dqn_pong_7/result.json").write_text('{"steps": 1300, "seconds": 13, "eval_mean": 20}')
+    games = [{"step": 100 * i, "seconds": i, "return": x} for i, x in enumerate([0, 17, *[18] * 9, 21, 0], 1)]
+    speed.write_rows(Path("dqn_pong_7/episodes.csv"), games)
+    speed.pong(Path(), "dqn", seeds=(7,), out=Path())
+    (row,) = speed.read_rows(Path("dqn_pong.csv"))
+    assert (row["steps_to_18"], row["seconds_to_18"], row["last_ten"]) == ("1200", "12", "16.5")
+
+
+def test_a_baseline_and_our_script_take_turns_to_go_first(monkeypatch):
+    folders = []
+    monkeypatch.setattr(speed, "timed_run", lambda x, _: folders.append(x.parent) or {"steps_per_second": len(folders)})
+    speed.against(Path("old"), ("dqn_atari",), rounds=2, out=Path())
+    assert folders == [Path("old"), speed.ALGOS, speed.ALGOS, Path("old")]
+    rows = speed.read_rows(Path("against_baseline.csv"))
+    assert [(row["baseline"], row["ours"]) for row in rows] == [("1", "2"), ("4", "3")]
+
+
+def test_the_cost_of_priorities_is_measured_on_a_full_replay(monkeypatch, spy):
+    monkeypatch.setattr(speed, "measure", lambda *_: {"steps_per_second": 100})
+    draws = spy(dqn_atari.PrioritizedReplay, "draw")
+    speed.priorities(size=400, steps=3, out=Path())
+    assert len(draws) == 3 and draws[0][0].priority.count_nonzero() == 400
+    assert speed.read_rows(Path("dqn_priorities.csv"))[0]["step_ms"] == "10.0"

@@ -1,0 +1,746 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["torch>=2.13,<3", "gymnasium>=1.4,<2", "ale-py>=0.12.1,<0.13", "numpy>=2", "tyro>=1.0.17,<2",
+#     "tensorboard>=2.20", "tqdm>=4.66", "filelock"]
+# ///
+"""Our quickest recipe for Atari on a CPU. It is no paper's algorithm: to build on one, copy qrdqn_atari.py instead.
+
+It is dueling QR-DQN on a small network, with
+- Muon for the hidden layers' weights (arXiv 2502.16982), and a learning rate that falls to 0;
+- advantage learning (arXiv 1512.04860);
+- n-step returns that shorten while the discount rises (arXiv 2305.19452);
+- frames without their background, and a first convolution that damps what does not move.
+
+Shapes: B batch, E environments, A actions, N quantiles, K stacked frames, H and W pixels.
+"""
+
+from __future__ import annotations
+
+import copy
+import csv
+import ctypes
+import json
+import math
+import os
+import platform
+import random
+import re
+import signal
+import sys
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
+from importlib import import_module, util
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_type_hints
+
+import ale_py
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+
+@dataclass(frozen=True)
+class Args:
+    """Train, resume or evaluate the speedrun. A step is one action in one game; periods count all environments."""
+
+    # A type holds its flag's range. Free flags may change on --resume and --evaluate, EvalFree ones on --evaluate.
+    algorithm: ClassVar[str] = "speedrun_atari"  # a checkpoint opens only in a script of the same algorithm
+    env_id: str = "PongNoFrameskip-v4"  # an Atari id, such as BreakoutNoFrameskip-v4 or ALE/Pong-v5
+    run_dir: str | None = None  # a new or empty folder for the run; None makes one under runs/
+    resume: Free[str | None] = None  # run folder to continue
+    evaluate: Free[str | None] = None  # run folder whose agent to evaluate, without training
+
+    total_timesteps: Free[Size] = 1_000_000  # steps to train for
+    learning_rate: Positive = 1e-3  # step size of Muon and Adam at step 0; it falls linearly to 0
+    num_quantiles: Size = 16  # quantiles per action
+    advantage_learning: Share = 0.8  # lower a target by this share of its action's gap to the best
+    start_n_step: Size = 10  # steps of real reward in a target, at step 0
+    n_step: Size = 3  # the same, after --horizon-steps
+    start_gamma: Share = 0.96  # discount per step, at step 0
+    gamma: Share = 0.985  # the same, after --horizon-steps
+    horizon_steps: Size = 200_000  # steps over which those two move, linearly
+    buffer_size: Size = 100_000  # transitions in the replay
+    batch_size: Size = 64  # transitions per update
+    learning_starts: Count = 4_000  # steps of random play before the first update
+    train_frequency: Size = 32  # steps between updates
+    target_network_frequency: Size = 800  # steps between copies to the target network
+    end_e: Share = 0.002  # probability of a random action once exploration is over
+    exploration_fraction: Share = 0.02  # share of the steps over which that probability falls from 1
+
+    num_envs: Size = 16  # environments that step together
+    env_kwargs: EvalFree[Json] = field(default_factory=dict)  # JSON object for gym.make
+    sticky_actions: EvalFree[Share | None] = None  # probability that a frame repeats an action; None is the id's
+
+    seed: EvalFree[Count] = 1  # governs weights, exploration, sampling and environments
+    exp_name: str = algorithm  # part of the default run folder's name
+    target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
+    eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
+    eval_frequency: Free[Count] = 0  # steps between evaluations; 0 evaluates only at the end
+    eval_epsilon: Free[Share] = 0.001  # probability of a random action in evaluation
+    capture_video: Free[bool] = False  # write evaluation episodes to videos/ in the run folder
+    checkpoint_frequency: Free[Size] = 100_000  # steps between checkpoints
+    log_frequency: Free[Size] = 5_000  # steps between rows of the log
+    track: Free[bool] = False  # mirror the log to Weights & Biases
+    wandb_project_name: Free[str] = "onefile-rl"  # project for --track
+    device: Free[str] = "auto"  # cpu, cuda, cuda:1, mps; auto is CUDA if there is one, else the CPU
+    precision: Free[Literal["auto", "fp32", "bf16"]] = "auto"  # auto is bf16 for Atari on a CPU that has it, else fp32
+    threads: Free[Size | Literal["auto"]] = "auto"  # cores to use; auto is PyTorch's choice
+    compile: Free[bool] = False  # run the loss through torch.compile
+    cuda_graphs: Free[bool] = False  # replay each update as one CUDA graph
+
+    def __post_init__(self) -> None:
+        if self.buffer_size < (least := self.num_envs * (2 * self.start_n_step - 1)):
+            raise UsageError(f"--buffer-size must be at least {least} for this --num-envs and --start-n-step")
+
+
+# ---- Training ----
+def train(args: Args) -> dict[str, Any]:
+    """Train, resume or evaluate, as `args` says, and return the result."""
+    envs, machine = Environments(args), set_up(args, atari=True)
+    torch.set_num_threads(math.ceil(torch.get_num_threads() / 2))  # the emulators run undisturbed on the other half
+    agent = Agent(machine, envs.num_actions, torch.device(machine.device))
+    if args.evaluate:
+        saved = load(Path(args.evaluate, "checkpoint.pt"))
+        agent.load_state_dict(saved["agent"])
+        return evaluate(args, agent, Path(args.evaluate), saved["counters"]["step"])
+    buffer = ReplayBuffer(args, (4, 64, 64), torch.uint8, agent.device)
+
+    with ExitStack() as exits:
+        run = Run(args, envs, agent, buffer, exits)
+        if not len(buffer):  # a new run, or one that was saved without its replay
+            run.learned = run.step + args.learning_starts
+        while not run.finished():
+            epsilon = epsilon_at(args, run.step, run.planned)
+            learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps)
+            envs.send(epsilon_greedy(agent, envs.obs, epsilon, run.rng))
+            run.step += args.num_envs
+            run.lap("act")
+
+            # Learn while the emulators work. Steps are counted off singly, so no period depends on their number.
+            agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
+            n_step, gamma = horizon_at(args, run.step)
+            while run.learned < run.step and len(buffer) >= n_step * args.num_envs:
+                run.learned += 1
+                if run.learned % args.train_frequency == 0:
+                    if run.updates == 0:
+                        agent.online.center(buffer.sample(1024, 1, gamma).next_obs)
+                        agent.sync_target()
+                    run.record_update(agent.update(buffer.sample(args.batch_size, n_step, gamma)))
+                if run.learned % args.target_network_frequency == 0:
+                    agent.sync_target()
+            run.lap("learn")
+
+            transition, episodes = envs.recv()
+            buffer.add(transition)
+            run.lap("env")
+            run.record_step(episodes, epsilon=epsilon, learning_rate=learning_rate)  # logs, evaluates and saves
+        return run.finish()
+
+
+def evaluate(args: Args, agent: Agent, folder: Path, step: int, stop: Sequence[int] = ()) -> dict[str, Any]:
+    """The true scores of whole episodes, in fresh environments. It exits once `stop` holds a signal."""
+    count = 1 if args.capture_video else max(1, min(args.num_envs, args.eval_episodes))
+    quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
+    envs, seeds = Environments(args, evaluation=True), env_seeds(args.seed, 0, count, evaluation=True)
+    rng, returns = np.random.default_rng(seeds), list[float]()
+    with envs.start(seeds), ExitStack() as film:
+        while quota.any():
+            if stop:
+                sys.exit(128 + stop[0])
+            if args.capture_video:
+                if envs.lengths[0] == 0:
+                    film.close()
+                    (path := folder / f"videos/step{step}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
+                    video = film.enter_context(import_module("imageio.v2").get_writer(path, fps=30, macro_block_size=2))
+                video.append_data(envs.picture)
+            envs.send(epsilon_greedy(agent, envs.obs, args.eval_epsilon, rng))
+            for i, score, _ in envs.recv()[1]:
+                if quota[i] > 0:
+                    quota[i] -= 1
+                    returns.append(score)
+    return {"steps": step, "eval_returns": returns, "eval_mean": float(np.mean(returns)) if returns else None}
+
+
+def epsilon_greedy(agent: Agent, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:
+    greedy = agent.act(torch.as_tensor(obs, device=agent.device)).cpu().numpy()
+    return np.where(rng.random(len(obs)) < epsilon, rng.integers(agent.num_actions, size=len(obs)), greedy)
+
+
+def epsilon_at(args: Args, step: int, planned: int) -> float:
+    """`planned` is the length that the run began with: extending it must not raise epsilon again."""
+    left = max(0.0, 1 - step / max(1, round(args.exploration_fraction * planned)))
+    return 1.0 if step < args.learning_starts else args.end_e + (1 - args.end_e) * left
+
+
+def horizon_at(args: Args, step: int) -> tuple[int, float]:
+    """n and gamma. Long returns at a low discount learn soonest, and the reverse learn best (arXiv 2305.19452)."""
+    left = max(0.0, 1 - step / args.horizon_steps)
+    n_step = round(args.n_step + (args.start_n_step - args.n_step) * left)
+    return n_step, args.gamma + (args.start_gamma - args.gamma) * left
+
+
+# ---- Agent, losses and networks ----
+class Batch(NamedTuple):
+    obs: Tensor  # [B, K, ...]
+    action: Tensor  # [B]
+    reward: Tensor  # [B], the discounted sum over up to n steps
+    next_obs: Tensor  # [B, K, ...], after those steps
+    discount: Tensor  # [B], gamma to the power of those steps, or 0 if they ended in termination
+
+
+class Agent:
+    """The networks and their optimisers. `act`, `loss` and `update` neither read from the device nor upload to it."""
+
+    def __init__(self, args: Args, num_actions: int, device: torch.device):
+        self.args, self.num_actions, self.device = args, num_actions, device
+        self.online = QuantileNetwork(args, num_actions).to(device)
+        self.target = copy.deepcopy(self.online).requires_grad_(False)
+        lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
+        body = [*self.online.convs.parameters(), *self.online.hidden.parameters()]
+        self.momenta = {w: torch.zeros_like(w) for w in body if w.ndim > 1}  # of the weights that Muon trains
+        rest = [w for w in self.online.parameters() if w not in self.momenta]
+        self.optimizer = torch.optim.Adam(rest, lr, eps=0.01 / 32, fused=True, capturable=args.cuda_graphs)
+        if args.compile:
+            self.loss = torch.compile(self.loss)  # type: ignore[method-assign]
+        if args.cuda_graphs:
+            self.update = import_module("tensordict.nn").CudaGraphModule(self.update, 5)  # type: ignore[method-assign]
+
+    @torch.no_grad()
+    def act(self, obs: Tensor) -> Tensor:
+        return self.online(obs).mean(2).argmax(1)
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The loss, and the mean value of the actions taken."""
+        z = self.online(batch.obs)
+        with torch.no_grad():
+            next_quantiles = self.target(batch.next_obs)
+            targets = quantile_targets(batch.reward, batch.discount, next_quantiles, next_quantiles.mean(2))
+            gap = action_gap(z.mean(2), batch.action)  # wider gaps between actions outlast the noise in their values
+            targets = targets - self.args.advantage_learning * gap[:, None]
+        quantiles = of_action(z, batch.action)
+        return quantile_huber_loss(quantiles, targets), quantiles.detach().mean()
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        """One step of Adam and of Muon. Whatever this returns is logged, as its mean."""
+        loss, q_values = self.loss(batch)
+        self.online.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        for weight, momentum in self.momenta.items():
+            muon_step(weight, momentum, self.optimizer.param_groups[0]["lr"])
+        return {"td_loss": loss.detach(), "q_values": q_values}
+
+    def sync_target(self) -> None:
+        self.target.load_state_dict(self.online.state_dict())
+
+    def state_dict(self) -> dict[str, Any]:
+        networks = {"online": self.online.state_dict(), "target": self.target.state_dict()}
+        return networks | {"optimizer": self.optimizer.state_dict(), "momenta": list(self.momenta.values())}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.online.load_state_dict(state["online"])
+        self.target.load_state_dict(state["target"])
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
+        for momentum, saved in zip(self.momenta.values(), state["momenta"], strict=True):
+            momentum.copy_(saved)
+
+
+def of_action(values: Tensor, action: Tensor) -> Tensor:
+    """Each row's entry for its action: [B, A, ...] and [B] to [B, ...]."""
+    assert action.shape == values.shape[:1], (action.shape, values.shape)
+    return values[torch.arange(len(action), device=action.device), action]
+
+
+def quantile_targets(reward: Tensor, discount: Tensor, next_quantiles: Tensor, next_q: Tensor) -> Tensor:
+    """Bellman targets [B, N] from `next_quantiles` [B, A, N], at the action that is best under `next_q` [B, A]."""
+    assert reward.shape == discount.shape == next_q.shape[:1], (reward.shape, discount.shape, next_q.shape)
+    return reward[:, None] + discount[:, None] * of_action(next_quantiles, next_q.argmax(1))
+
+
+def action_gap(q: Tensor, action: Tensor) -> Tensor:
+    """How far each action's value lies below the best of `q` [B, A], up to 1: [B]."""
+    return (q.amax(1) - of_action(q, action)).clamp(max=1)
+
+
+def quantile_huber_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
+    """QR-DQN's loss at the levels (i + 0.5) / N: summed over `quantiles` [B, N], averaged over `targets` [B, M]."""
+    rows, n = quantiles.shape
+    assert targets.shape[:-1] == (rows,), (quantiles.shape, targets.shape)
+    tau = (torch.arange(n, device=quantiles.device)[:, None] + 0.5) / n
+    z, y = torch.broadcast_tensors(quantiles[:, :, None], targets[:, None, :])  # [B, N, M]
+    return (torch.where(y < z, 1 - tau, tau) * F.huber_loss(z, y, reduction="none")).mean((0, 2)).sum()
+
+
+@torch.no_grad()
+def muon_step(weight: Tensor, momentum: Tensor, lr: Tensor) -> None:
+    """Nesterov momentum with its singular values pushed towards 1 (arXiv 2502.16982).
+
+    torch.optim.Muon takes no convolutions and works in bf16, which many CPUs lack.
+    """
+    assert weight.grad is not None
+    x = weight.grad.lerp(momentum.lerp_(weight.grad, 0.1), 0.9).flatten(1)
+    x = x / (x.norm() + 1e-12)
+    for _ in range(3):  # Newton-Schulz iterations; the usual 5 cost more here than they gain
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    weight -= x.view(weight.shape) * (lr * 0.2 * max(x.shape) ** 0.5)  # about the size of an Adam step
+
+
+class QuantileNetwork(nn.Module):
+    """Frames [B, K, 64, 64] to N quantiles of the return for each action, [B, A, N]. Only this scales pixels."""
+
+    def __init__(self, args: Args, num_actions: int):
+        super().__init__()
+        self.bf16, self.num_quantiles = args.precision == "bf16", args.num_quantiles
+        self.mean_frame = nn.Buffer(torch.zeros(64, 64, 4))
+        self.convs = nn.ModuleList([MotionConv2d(4, 16, 4, 4), nn.Conv2d(16, 32, 4, 2), nn.Conv2d(32, 32, 3, 1)])
+        self.hidden = nn.Sequential(nn.Linear(32 * 5 * 5, 128), nn.LayerNorm(128), nn.ReLU())
+        self.head = nn.Linear(128, (num_actions + 1) * args.num_quantiles)
+        for layer in (*self.convs, self.hidden[0]):  # random biases would drown what moves
+            nn.init.zeros_(layer.get_parameter("bias"))
+        for weight in self.head.parameters():  # LayerNorm's large features would start the actions far apart
+            weight.data *= 0.05
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def center(self, obs: Tensor) -> None:
+        self.mean_frame.copy_(obs[:, -1].float().mean(0)[..., None])
+
+    def forward(self, frames: Tensor) -> Tensor:
+        x = torch.stack(frames.unbind(1), -1).float()  # [B, H, W, K]: convolutions are faster with channels last
+        x = x.sub_(self.mean_frame).mul_(8 / 255).permute(0, 3, 1, 2)  # what moves is small and faint
+        with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False) if self.bf16 else nullcontext():
+            for conv in self.convs:
+                x = conv(x).relu_()
+            x = self.hidden(x.permute(0, 2, 3, 1).flatten(1))
+        z = self.head(x.float()).unflatten(1, (-1, self.num_quantiles))  # a head in bf16 would blur close actions
+        value, advantage = z[:, :1], z[:, 1:]
+        return value + advantage - advantage.mean(1, keepdim=True)
+
+
+class MotionConv2d(nn.Conv2d):
+    """Damps what all stacked frames share to a tenth. Doing that to the kernel is cheaper than to the input."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.conv2d(input, self.weight - 0.9 * self.weight.mean(1, keepdim=True), self.bias, self.stride)
+
+
+# ---- Buffer ----
+class ReplayBuffer:
+    """A ring of frames, each stored once, and a ring of rows that point into it. Row i + E is the step after row i."""
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], dtype: torch.dtype, device: torch.device):
+        if args.buffer_size < (least := args.num_envs * (2 * args.n_step - 1)):  # short episodes halve the rows held
+            raise UsageError(f"--buffer-size must be at least {least} for this --num-envs and --n-step")
+        self.num_envs, self.size = args.num_envs, args.buffer_size - args.buffer_size % args.num_envs
+        stack, *frame_shape = obs_shape
+        self.capacity = self.size + 2 * self.num_envs * stack  # the oldest rows still need their earlier frames
+        self.gib = self.capacity * (math.prod(frame_shape) * dtype.itemsize + 8 * stack + 22) / 2**30
+        self.learner, self.device = device, buffer_device(self.gib, device, "lower --buffer-size")
+        with self.device:  # a row has K + 1 slots: the first K hold its observation, and the last K the next one
+            self.data = {name: torch.empty(self.size, dtype=torch.bool) for name in ("terminated", "truncated")}
+            self.data |= {"action": torch.empty(self.size, dtype=torch.int64), "reward": torch.empty(self.size)}
+            self.data["slots"] = torch.empty((self.size, stack + 1), dtype=torch.int64)
+            self.data["frames"] = torch.empty((1 + self.capacity, *frame_shape), dtype=dtype)
+        self.data["frames"][0].zero_()  # the blank that pads a new stack; real frames are numbered from 1
+        self.rows_added = self.frames_added = 0
+        self.stacks = np.zeros((self.num_envs, stack), np.int64)  # frame numbers of each environment's observation
+        self.oldest_frame: deque[int] = deque(maxlen=self.size // self.num_envs)  # for each step that can be sampled
+
+    def __len__(self) -> int:
+        return len(self.oldest_frame) * self.num_envs
+
+    def add_frames(self, frames: np.ndarray) -> np.ndarray:
+        numbers = self.frames_added + 1 + np.arange(len(frames))
+        self.frames_added += len(frames)
+        self.data["frames"][1 + (numbers - 1) % self.capacity] = torch.as_tensor(frames, device=self.device)
+        return numbers
+
+    def add(self, t: Transition) -> None:
+        if (new := self.stacks[:, -1] == 0).any():
+            self.stacks[new, -1] = self.add_frames(t.obs[new, -1])
+        numbers = np.column_stack([self.stacks, self.add_frames(t.next_obs[:, -1])])  # [E, K + 1]
+        self.stacks = np.where(t.reset[:, None], 0, numbers[:, 1:])
+        columns = t._asdict() | {"slots": np.where(numbers > 0, 1 + (numbers - 1) % self.capacity, 0)}
+        row, self.rows_added = self.rows_added % self.size, self.rows_added + self.num_envs
+        for name in columns.keys() & self.data.keys():
+            self.data[name][row : row + self.num_envs] = torch.as_tensor(columns[name], dtype=self.data[name].dtype)
+        self.oldest_frame.append(int(numbers[numbers > 0].min()))
+        while self.oldest_frame[0] <= self.frames_added - self.capacity:  # an episode takes one frame more than steps
+            self.oldest_frame.popleft()
+
+    def sample(self, batch_size: int, n_step: int, gamma: float) -> Batch:
+        complete = len(self) - (n_step - 1) * self.num_envs  # the newest rows still wait for their later rewards
+        return self.gather(torch.randint(complete, (batch_size,), device=self.device), n_step, gamma)
+
+    def gather(self, index: Tensor, n_step: int, gamma: float) -> Batch:
+        """The n-step transitions that start at `index`, counted from the oldest row held."""
+        data, ahead = self.data, torch.arange(n_step, device=self.device)
+        rows = (self.rows_added - len(self) + index[:, None] + ahead * self.num_envs) % self.size  # [B, n]
+        ended = (data["terminated"][rows] | data["truncated"][rows]).long()
+        within = ended.cumsum(1) == ended  # no episode ended before this step
+        steps = within.sum(1)
+        first, last = rows[:, 0], (rows[:, 0] + (steps - 1) * self.num_envs) % self.size
+        slots = torch.stack([data["slots"][first, :-1], data["slots"][last, 1:]])  # [2, B, K]
+        obs, next_obs = data["frames"].index_select(0, slots.flatten()).unflatten(0, slots.shape)
+        reward = (data["reward"][rows] * gamma**ahead * within).sum(1)
+        discount = gamma**steps * ~data["terminated"][last]
+        return Batch(*(x.to(self.learner) for x in (obs, data["action"][first], reward, next_obs, discount)))
+
+    def state_dict(self) -> dict[str, Any]:
+        # The trip through NumPy keeps torch.save from writing the unused rest of each tensor.
+        data = {name: torch.from_numpy(x[: 1 + self.frames_added].cpu().numpy()) for name, x in self.data.items()}
+        return {"data": data, "added": (self.rows_added, self.frames_added), "oldest_frame": list(self.oldest_frame)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, saved in state["data"].items():
+            self.data[name][: len(saved)] = saved
+        self.rows_added, self.frames_added = state["added"]
+        self.oldest_frame.extend(state["oldest_frame"])
+        newest = (self.rows_added - self.num_envs) % self.size
+        self.data["truncated"][newest : newest + self.num_envs] = True  # a resumed run starts new episodes
+
+
+# ---- Environment ----
+class Transition(NamedTuple):
+    obs: np.ndarray  # [E, K, ...]
+    action: np.ndarray  # the one that was executed
+    reward: np.ndarray  # its sign, on Atari
+    next_obs: np.ndarray  # the true successor, also where the environment was then reset
+    terminated: np.ndarray  # a lost life counts
+    truncated: np.ndarray
+    reset: np.ndarray  # the whole episode is over, so the next transition starts from a new observation
+
+
+class Environments:
+    """E games in ale-py's C++ threads, with lives, FIRE, reward signs and true scores in one place."""
+
+    def __init__(self, args: Args, evaluation: bool = False):
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        env: Any = gym.make(args.env_id, **args.env_kwargs)
+        env.close()
+        kwargs = env.spec.kwargs
+        known = {"game", "frameskip", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
+        if "game" not in kwargs or kwargs.get("frameskip", 4) not in (1, 4):
+            raise UsageError("this script needs Atari with a frame skip of 4, as in PongNoFrameskip-v4 or ALE/Pong-v5")
+        if kwargs.keys() - known or env.spec.max_episode_steps or env.spec.additional_wrappers:
+            raise UsageError(f"this script takes no wrappers, and only the settings {sorted(known)}")
+        if args.capture_video and not all(map(util.find_spec, ["imageio", "imageio_ffmpeg"])):
+            raise UsageError("--capture-video needs `pip install imageio[ffmpeg]`")
+        sticky = kwargs.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
+        self.rules = kwargs | {"repeat_action_probability": sticky, "frameskip": 4}
+        self.threads = CORES if args.threads == "auto" else args.threads
+        self.filming, self.fire = evaluation and args.capture_video, env.unwrapped.get_action_meanings()[1] == "FIRE"
+        self.num_actions = int(env.action_space.n)
+        self.protocol = {"num_actions": self.num_actions, "atari": True} | self.rules
+
+    def start(self, seeds: np.ndarray) -> closing:
+        count, same_step = len(seeds), gym.vector.AutoresetMode.SAME_STEP  # the default mode invents a transition
+        options = self.rules | {"num_envs": count, "num_threads": self.threads, "autoreset_mode": same_step}
+        options |= {"reward_clipping": False, "use_fire_reset": False}  # `recv` and `send` do these properly
+        self.vector: Any = ale_py.AtariVectorEnv(**options, img_height=64, img_width=64)
+        if self.filming:  # these emulators cannot render, so a twin plays the same game in full size and colour
+            self.twin: Any = ale_py.AtariVectorEnv(**options, img_height=210, img_width=160, grayscale=False)
+            self.picture: np.ndarray = self.twin.reset(seed=seeds)[0][0, -1]
+        self.obs, info = self.vector.reset(seed=seeds)
+        self.lives, self.must_fire = info["lives"], np.full(count, self.fire)
+        self.scores, self.lengths = np.zeros(count), np.zeros(count, int)
+        return closing(self.vector)
+
+    def send(self, action: np.ndarray) -> None:
+        """Start a step. The emulators work in the background until `recv`. An action out of range would hang them."""
+        self.action = np.where(self.must_fire, 1, np.arange(self.num_actions)[action])
+        self.vector.send(self.action)
+        if self.filming:
+            self.picture = self.twin.step(self.action)[0][0, -1]
+
+    def recv(self) -> tuple[Transition, list[tuple[int, float, int]]]:
+        """Finish the step. Also returns (environment, true score, length) for each whole episode that ended."""
+        obs, reward, terminated, truncated, info = self.vector.recv()
+        self.scores, self.lengths = self.scores + reward, self.lengths + 1
+        reset, next_obs, episodes = terminated | truncated, obs.copy(), []
+        for i in np.flatnonzero(reset).tolist():
+            next_obs[i] = info["final_obs"][i]
+            episodes.append((i, float(self.scores[i]), int(self.lengths[i])))
+            self.scores[i] = self.lengths[i] = 0
+        lost_life = ~reset & (info["lives"] > 0) & (info["lives"] < self.lives)
+        reward, terminated = np.sign(reward), terminated | lost_life
+        self.lives, self.must_fire = info["lives"], (reset | lost_life) & self.fire
+        previous, self.obs = self.obs, obs
+        return Transition(previous, self.action, reward, next_obs, terminated, truncated, reset), episodes
+
+
+def env_seeds(seed: int, step: int, count: int, evaluation: bool = False) -> np.ndarray:
+    """Hashed rather than seed + i, so that neighbouring runs, resumes and evaluations share no environment."""
+    return np.random.default_rng([seed, step, evaluation]).integers(2**31, size=count, dtype=np.int32)
+
+
+# ---- Run support: the machine, the run folder and the command line. No algorithm lies below. ----
+class UsageError(Exception):
+    """A mistake that the user can mend: `main` prints it as one line."""
+
+
+def set_up(args: Args, atari: bool) -> Args:
+    """Seed the generators, tune the CPU, and return `args` with what each `auto` means on this machine."""
+    device = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
+    bf16 = atari and device == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    precision = ("bf16" if bf16 else "fp32") if args.precision == "auto" else args.precision
+    if device.startswith("cuda") and torch.cuda.is_available():
+        torch.cuda.set_device(torch.device(device).index or 0)
+    elif device.startswith("cuda") or args.cuda_graphs:
+        raise UsageError("no CUDA device is in use; try --device cpu, without --cuda-graphs")
+    torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
+    torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
+    if platform.libc_ver()[0] == "glibc":  # keep freed memory, or every update faults its large tensors in afresh
+        ctypes.CDLL(None).mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(args.seed)
+    return replace(args, device=device, precision=precision, threads=torch.get_num_threads())
+
+
+def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
+    if device.type == "cuda" and gib + 2 < torch.cuda.mem_get_info(device)[0] / 2**30:
+        return device
+    if os.name == "posix" and gib + 1 > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30):
+        raise UsageError(f"the buffer needs {gib:.1f} GiB and the memory is {memory:.1f} GiB; {cure}")
+    return torch.device("cpu")
+
+
+class Run:
+    """The run folder, the counters, the clock and the stop signals. If `exits` closes early, it saves everything."""
+
+    def __init__(self, args: Args, envs: Environments, agent: Agent, buffer: Any, exits: ExitStack):
+        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}")
+        self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
+        self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
+        self.planned, self.step, self.learned, self.updates, self.seconds = args.total_timesteps, 0, 0, 0, 0.0
+        self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
+        self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
+        if not args.resume and any(self.dir.glob("*")):
+            raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
+        if args.track:
+            options = {"project": args.wandb_project_name, "name": str(self.dir), "config": asdict(args)}
+            exits.enter_context(import_module("wandb").init(sync_tensorboard=True, **options))
+        exits.enter_context(filelock.FileLock(self.dir / ".lock", blocking=False))
+        self.restore() if args.resume else self.checkpoint()
+        exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+
+        machine = {"device": agent.args.device, "precision": agent.args.precision, "threads": agent.args.threads}
+        libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
+        versions = {name: sys.modules[name].__version__ for name in libraries}
+        config = {"settings": asdict(args), "protocol": envs.protocol, "machine": machine, "versions": versions}
+        for name, text in {"config.json": json.dumps(config, indent=2).encode(), "script.py": SOURCE}.items():
+            if (self.dir / name).exists() and not (first := self.dir / name.replace(".", ".first.")).exists():
+                (self.dir / name).rename(first)
+            (self.dir / name).write_bytes(text)
+        for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
+            self.rewrite(table, ["step", "seconds", *columns])
+        (self.dir / "result.json").unlink(missing_ok=True)
+        print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}")
+        self.board = exits.enter_context(SummaryWriter(self.dir, purge_step=self.step + 1))
+        self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=self.step, disable=None, delay=1))
+        with suppress(ValueError):  # only the main thread can have handlers
+            for number in (signal.SIGINT, signal.SIGTERM):
+                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
+        exits.push(self.suspend)
+        self.clock, self.logged = time.perf_counter(), self.step
+
+    def note_signal(self, number: int, _: object) -> None:
+        self.signals.append(number)  # so that the loop stops between two steps
+        if self.signals.count(signal.SIGINT) >= 3:  # unless a step hangs
+            raise KeyboardInterrupt
+
+    def finished(self) -> bool:
+        target = self.args.target_return
+        reached = target is not None and len(self.returns) == 10 and sum(self.returns) / 10 >= target
+        return reached or self.step >= self.args.total_timesteps
+
+    def lap(self, phase: str) -> None:
+        previous, self.clock = self.clock, time.perf_counter()
+        self.spent[phase] += self.clock - previous
+        self.seconds += self.clock - previous
+
+    def record_update(self, metrics: dict[str, Any]) -> None:
+        self.updates += 1
+        for name, value in metrics.items():  # summed on the device, so that nothing waits for it
+            self.totals[name] += torch.as_tensor(value).detach().float().mean()
+            self.counts[name] += 1
+
+    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: float) -> None:
+        args = self.args
+        self.bar.update(args.num_envs)
+        for i, score, length in episodes:  # environment i took step i + 1 of the last E
+            scalars = {"charts/episodic_return": score, "charts/episodic_length": length}
+            self.write("episodes", self.step - args.num_envs + i + 1, scalars)
+            self.returns = [*self.returns[-9:], score]
+            self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
+        if self.step % args.log_frequency < args.num_envs or self.finished():
+            self.log({"updates": self.updates, "SPS": (self.step - self.logged) / sum(self.spent.values())} | schedules)
+        if args.eval_episodes and args.eval_frequency and self.step % args.eval_frequency < args.num_envs:
+            scores = evaluate(args, self.agent, self.dir, self.step, self.signals)
+            self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
+            self.clock = time.perf_counter()
+        if self.step % args.checkpoint_frequency < args.num_envs or self.finished():
+            self.checkpoint()
+        if self.signals:
+            sys.exit(128 + self.signals[0])
+
+    def log(self, charts: dict[str, float]) -> None:
+        self.check_finite()
+        scalars = {f"charts/{name}": value for name, value in charts.items()}
+        scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
+        scalars |= {f"time/{x}_share": self.spent[x] / sum(self.spent.values()) for x in ("env", "act", "learn")}
+        self.write("progress", self.step, scalars)
+        if self.bar.disable and self.returns:  # there is no terminal for the bar
+            print(f"step {self.step}, {charts['SPS']:.0f} steps/s, return {np.mean(self.returns):.1f}", flush=True)
+        self.totals, self.counts, self.spent = (defaultdict(int) for _ in range(3))
+        self.logged = self.step
+
+    def write(self, table: str, step: int, scalars: dict[str, float]) -> None:
+        row = {"step": step, "seconds": round(self.seconds, 3)}
+        for tag, value in scalars.items():
+            self.board.add_scalar(tag, value, step)
+            row[re.sub(r"^\w+/(episodic_)?", "", tag)] = value
+        if row.keys() - self.columns[table]:
+            self.rewrite(table, list(row))
+        with (self.dir / f"{table}.csv").open("a") as file:
+            print(*(row.get(name, "nan") for name in self.columns[table]), sep=",", file=file)
+
+    def rewrite(self, table: str, columns: list[str]) -> None:
+        """Give a CSV file the columns that it lacks, and drop what a killed run logged after its last checkpoint."""
+        (path := self.dir / f"{table}.csv").touch()
+        old = csv.DictReader(path.read_text().splitlines())
+        self.columns[table] = list(dict.fromkeys([*columns, *(old.fieldnames or [])]))
+        with atomic(path, "w") as file:
+            new = csv.DictWriter(file, self.columns[table], restval="nan", lineterminator="\n")
+            new.writeheader()
+            new.writerows(row for row in old if None not in row.values() and int(row["step"]) <= self.step)
+
+    def check_finite(self) -> None:
+        losses = [total for name, total in self.totals.items() if name.endswith("loss")]
+        if not all(x.isfinite().all() for x in (*losses, *self.agent.online.parameters())):
+            raise UsageError(f"the loss is not finite by step {self.step}; check the task, or lower --learning-rate")
+
+    def checkpoint(self) -> None:
+        self.check_finite()
+        counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
+        state = {"settings": asdict(self.args), "agent": self.agent.state_dict()}
+        state["counters"] = counters | {"seconds": self.seconds, "returns": self.returns}
+        state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
+        with atomic(self.dir / "checkpoint.pt", "wb") as file:
+            torch.save(FORMAT | state, file)
+        (self.dir / "replay.pt").unlink(missing_ok=True)  # it belonged to the previous checkpoint
+
+    def suspend(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind not in (None, KeyboardInterrupt):
+            self.checkpoint()
+            with atomic(self.dir / "replay.pt", "wb") as file:
+                torch.save(FORMAT | self.buffer.state_dict(), file)
+            print(f"Saved at step {self.step}. Continue with --resume {self.dir}")
+
+    def restore(self) -> None:
+        saved = load(self.dir / "checkpoint.pt")
+        self.agent.load_state_dict(saved["agent"])
+        vars(self).update(saved["counters"])
+        if self.step >= self.args.total_timesteps + self.args.num_envs:
+            raise UsageError(f"--total-timesteps must be at least the {self.step} steps done")
+        torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
+        torch.set_rng_state(saved["generators"]["torch"])
+        self.rng.bit_generator.state = saved["generators"]["numpy"]
+        if (self.dir / "replay.pt").exists():
+            self.buffer.load_state_dict(load(self.dir / "replay.pt", mmap=True))
+        elif not self.finished():
+            print("No saved replay: there are no updates until the saved policy has warmed up a new one.")
+
+    def finish(self) -> dict[str, Any]:
+        self.envs.vector.close()  # some tasks allow only one open instance
+        result = evaluate(self.args, self.agent, self.dir, self.step, self.signals)
+        result |= {"updates": self.updates, "seconds": self.seconds}
+        (self.dir / "result.json").write_text(json.dumps(result, indent=2) + "\n")
+        return result
+
+
+@contextmanager
+def atomic(path: Path, mode: str) -> Iterator[Any]:
+    with path.with_suffix(".partial").open(mode) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    path.with_suffix(".partial").replace(path)  # until this line the previous file stays whole
+
+
+def load(path: Path, mmap: bool = False) -> dict[str, Any]:
+    try:
+        state = torch.load(path, map_location="cpu", mmap=mmap)
+        algorithm, version = state["algorithm"], state["format_version"]
+    except Exception as error:
+        raise UsageError(f"{path} is missing, damaged or not from one of these scripts") from error
+    if algorithm != Args.algorithm or version > FORMAT["format_version"]:
+        raise UsageError(f"{path} is from {algorithm}, in format {version}; open it with the script that wrote it")
+    if version < FORMAT["format_version"]:
+        raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {path.parent}")
+    return state
+
+
+def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
+    def parse(words: list[str]) -> Any:
+        if not np.isfinite(value := float(words[0])) or kind(value) != value or not holds(value):
+            raise ValueError(f"{words[0]} is not {rule}")
+        return kind(value)  # so that 1e6 is a whole number
+
+    return Spec(1, kind.__name__.upper(), parse, lambda x: isinstance(x, int | float), lambda x: [str(x)])
+
+
+FORMAT: dict[str, Any] = {"algorithm": Args.algorithm, "format_version": 2}
+SOURCE, CORES = Path(__file__).read_bytes(), torch.get_num_threads()
+Spec = tyro.constructors.PrimitiveConstructorSpec
+Size = Annotated[int, number(int, "a whole number above 0", lambda x: x > 0)]
+Count = Annotated[int, number(int, "a whole number, 0 or more", lambda x: x >= 0)]
+Real = Annotated[float, number(float, "a finite number", lambda x: True)]
+Positive = Annotated[float, number(float, "a number above 0", lambda x: x > 0)]
+Amount = Annotated[float, number(float, "a number, 0 or more", lambda x: x >= 0)]
+Share = Annotated[float, number(float, "between 0 and 1", lambda x: 0 <= x <= 1)]
+Json = Annotated[Any, Spec(1, "JSON", lambda x: dict(json.loads(x[0])), lambda _: True, lambda x: [json.dumps(x)])]
+T = TypeVar("T")
+Free = Annotated[T, "resume", "evaluate"]
+EvalFree = Annotated[T, "evaluate"]
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    """With --resume and --evaluate, flags override the saved settings."""
+    args = tyro.cli(Args, args=argv)
+    if "" in (folders := [args.run_dir, args.resume, args.evaluate]) or folders.count(None) < 2:
+        raise UsageError("give only one of --run-dir, --resume and --evaluate, and name a folder")
+    if not (folder := args.resume or args.evaluate):
+        return args
+    settings = load(Path(folder, "checkpoint.pt"))["settings"] | {"run_dir": None, "resume": None}
+    if unknown := settings.keys() - asdict(args):
+        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {folder}/script.py")
+    if args.evaluate:
+        settings |= {"device": "auto", "cuda_graphs": False, "capture_video": False}
+        settings["eval_episodes"] = settings["eval_episodes"] or Args.eval_episodes
+    args, hints = tyro.cli(Args, args=argv, default=Args(**settings)), get_type_hints(Args, include_extras=True)
+    for name, value in asdict(Args(**settings)).items():
+        if asdict(args)[name] != value and ("resume" if args.resume else "evaluate") not in get_args(hints[name]):
+            raise UsageError(f"--{name.replace('_', '-')} cannot change: the run in {folder} has {value}")
+    return args
+
+
+def main() -> None:
+    try:
+        print(json.dumps(train(parse_args())))
+    except (UsageError, gym.error.Error, ModuleNotFoundError, filelock.Timeout) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
