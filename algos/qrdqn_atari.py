@@ -578,6 +578,7 @@ class Run:
             options = {"project": args.wandb_project_name, "name": str(self.dir), "config": asdict(args)}
             exits.enter_context(import_module("wandb").init(sync_tensorboard=True, **options))
         exits.enter_context(filelock.FileLock(self.dir / ".lock", blocking=False))
+        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
         self.restore() if args.resume else self.checkpoint()
         exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
 
@@ -718,11 +719,11 @@ class Run:
 
 @contextmanager
 def atomic(path: Path, mode: str) -> Iterator[Any]:
-    with path.with_suffix(".partial").open(mode) as file:
+    with path.with_name("saving.partial").open(mode) as file:
         yield file
         file.flush()
         os.fsync(file.fileno())
-    path.with_suffix(".partial").replace(path)  # until this line the previous file stays whole
+    path.with_name("saving.partial").replace(path)  # until this line the previous file stays whole
 
 
 def load(path: Path, mmap: bool = False) -> dict[str, Any]:

@@ -92,7 +92,7 @@ def act(agent, batch):
 
 def build(script, variant, device):
     (shape, settings), device = VARIANTS[variant], torch.device(device)
-    sizes = {"num_minibatches": 1, "num_steps": 1, "num_envs": 2, "buffer_size": 20}
+    sizes = {"num_minibatches": 1, "num_steps": 1, "num_envs": 2, "buffer_size": 40}
     settings = settings | sizes if is_atari(script) else OTHER_VARIANTS[variant] | {"window": 9}
     args = script.Args(**{name: value for name, value in settings.items() if hasattr(script.Args, name)})
     if is_speedrun(script):
