@@ -37,6 +37,11 @@ class Task(NamedTuple):
 
 
 CAPPED_CARTPOLE = """--env-id CartPole-v1 --env-kwargs {"max_episode_steps":200}"""
+LANDER = "--preset fast --learning-rate 2e-3 --anneal-lr --target-entropy 0.3"
+LANDER_NONE = f"""{LANDER} --total-timesteps 300000 --buffer-size 20000 --train-frequency 8 --huber 2 --num-envs 8
+--initial-alpha 0.1 --hidden-sizes 128 128 --value-scale 1"""
+LANDER_V = f"""{LANDER} --total-timesteps 400000 --batch-size 12 --train-frequency 32 --huber 5 --td-lambda 0.3
+--tau 0.2 --value-scale 10 --memory-size 48 --memory-span 200 --burn-in 100"""
 TASKS = {
     "cartpole_v": Task("--env-id CartPole-V", 195, 500),
     "cartpole_v_none": Task("--env-id CartPole-V --memory none", 195, 500),
@@ -44,8 +49,8 @@ TASKS = {
     "cartpole_p_fast": Task("--env-id CartPole-P --preset fast", 195, 1_000),
     "cartpole_p_none": Task("--env-id CartPole-P --preset fast --memory none", 195, 1_000),
     "cartpole_none": Task(f"{CAPPED_CARTPOLE} --memory none", 195, 500),
-    "lander_none": Task("--env-id LunarLander-v3 --memory none --preset fast", 200, 10_000),
-    "lander_v": Task("--env-id LunarLander-V --preset fast", 200, 10_000),
+    "lander_none": Task(f"--env-id LunarLander-v3 --memory none {LANDER_NONE}", 200, 10_000),
+    "lander_v": Task(f"--env-id LunarLander-V {LANDER_V}", 200, 10_000),
 } | {
     f"catch_{n}": Task(f"""--env-id DelayedCatch --env-kwargs {{"runs":{n}}} --preset fast""", 0.98 * n, 500 * n)
     for n in (5, 10, 20, 40)
