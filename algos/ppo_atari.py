@@ -107,10 +107,9 @@ class Args:
 PRESETS = {
     "reference": Args(),
     "fast": Args(
-        preset="fast", total_timesteps=500_000, learning_rate=1e-3, gamma=0.99, gae_lambda=0.92, num_envs=16,
-        num_steps=64, update_epochs=3, num_minibatches=8, norm_adv=False, clip_coef=0.2, clip_vloss=False,
-        ent_coef=0.003, vf_coef=1.0, frame_size=64, center_frames=True, convs=((16, 4, 4), (32, 4, 2), (32, 3, 1)),
-        hidden_sizes=(128,), layer_norm=True,
+        preset="fast", total_timesteps=500_000, learning_rate=1e-3, gae_lambda=0.96, update_epochs=3, num_minibatches=8,
+        norm_adv=False, clip_coef=0.2, clip_vloss=False, ent_coef=0.003, vf_coef=1.0, center_frames=True,
+        convs=((16, 8, 4), (32, 4, 2), (32, 3, 1)), hidden_sizes=(256,), layer_norm=True,
     ),
     "classic": Args(
         preset="classic", env_id="CartPole-v1", total_timesteps=100_000, learning_rate=1e-3, gamma=0.98, gae_lambda=0.8,
