@@ -111,9 +111,9 @@ class Args:
 PRESETS = {
     "reference": Args(),
     "fast": Args(
-        preset="fast", total_timesteps=400_000, learning_rate=7e-4, anneal_lr=True, gamma=0.97, num_quantiles=16,
-        n_step=10, dueling=True, buffer_size=100_000, batch_size=64, learning_starts=4_000, train_frequency=16,
-        target_network_frequency=800, end_e=0.002, exploration_fraction=0.05, num_envs=16, frame_size=64,
+        preset="fast", total_timesteps=500_000, learning_rate=7e-4, anneal_lr=True, gamma=0.97, num_quantiles=16,
+        n_step=10, dueling=True, buffer_size=250_000, batch_size=64, learning_starts=4_000, train_frequency=16,
+        target_network_frequency=800, end_e=0.005, exploration_fraction=0.04, num_envs=16, frame_size=64,
         convs=((16, 4, 4), (32, 4, 2), (32, 3, 1)), hidden_sizes=(128,), layer_norm=True, center_frames=True,
     ),
     "classic": Args(
