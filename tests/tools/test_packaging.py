@@ -95,12 +95,13 @@ SHARED = [  # scripts, and the definitions that they keep word for word
         SCRIPTS,
         "Run UsageError atomic load number buffer_device env_seeds main FORMAT SOURCE Size Count Share Json Free",
     ),
-    ([*DQNS, "ppo_atari", "speedrun_atari"], "Transition of_action set_up"),
+    ([*DQNS, "ppo_atari", "speedrun_atari"], "Transition of_action"),
+    (["ppo_atari", "speedrun_atari"], "set_up"),
     ([*DQNS, "ppo_atari"], "Environments make_env atari_rules Body Encoder parse_args"),
     ([*DQNS, "speedrun_atari"], "ReplayBuffer Batch epsilon_greedy"),
     ([name for name in REFERENCES if name != "ddpg_continuous"], "learning_rate_at"),
     (["qrdqn_atari", "speedrun_atari"], "quantile_targets"),
-    (DQNS, "evaluate epsilon_at"),
+    (DQNS, "evaluate epsilon_at set_up"),
     (OTHERS, "MLP leaves evaluate set_up parse_args"),
 ]
 
