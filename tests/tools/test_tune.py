@@ -57,10 +57,8 @@ def test_a_search_survives_a_restart_and_resumes_its_trial():
 @pytest.mark.parametrize(
     ("space", "message"),
     [
-        ("gamma = {low = 0.9, high = 1.5}", "--gamma must be"),
         ("gamma = {low = 0.9, high = 0.5}", "gamma range: .*low must be below high"),
         ("gamma = {low = 0, high = 0.5, log = true}", "above 0 for log"),
-        ("n-step = [1, 2, 0]", "--n-step must be"),
         ("n-steps = [1, 2]", "--n-steps"),
         ("", "space: .*at least 1"),
     ],
@@ -69,3 +67,16 @@ def test_a_mistake_is_reported_before_anything_starts(space, message):
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         tune.tune(search(space, 1, script="dqn_atari", task="CartPole-v1"), Path("out"))
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("space", "flag", "cause"),
+    [
+        ("gamma = {low = 0.9, high = 1.5}", "--gamma 1.5", "1.5 is not between 0 and 1"),
+        ("n-step = [1, 2, 0]", "--n-step 0", "0 is not a whole number above 0"),
+    ],
+)
+def test_a_value_that_the_script_refuses_is_named_with_its_cause(space, flag, cause, capsys):
+    with pytest.raises(SystemExit, match=f"^error: .*refuses these flags: .*{flag}$"):
+        tune.tune(search(space, 1, script="dqn_atari", task="CartPole-v1"), Path("out"))
+    assert cause in capsys.readouterr().err and not Path("out").exists()
