@@ -94,7 +94,7 @@ class Args:
     target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
     eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
     eval_frequency: Free[Count] = 0  # steps between evaluations; 0 evaluates only at the end
-    capture_video: Free[bool] = False  # write evaluation episodes to videos/ in the run folder
+    capture_video: Free[bool] = False  # film evaluations to videos/, playing one by one, Atari on the sb3 back end
     checkpoint_frequency: Free[Size] = 100_000  # steps between checkpoints
     log_frequency: Free[Size] = 5_000  # steps between rows of the log
     track: Free[bool] = False  # mirror the log to Weights & Biases

@@ -86,7 +86,7 @@ class Args:
     eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
     eval_frequency: Free[Count] = 0  # steps between evaluations; 0 evaluates only at the end
     eval_epsilon: Free[Share] = 0.001  # probability of a random action in evaluation
-    capture_video: Free[bool] = False  # write evaluation episodes to videos/ in the run folder
+    capture_video: Free[bool] = False  # play evaluation episodes one by one, and film them to videos/
     checkpoint_frequency: Free[Size] = 100_000  # steps between checkpoints
     log_frequency: Free[Size] = 5_000  # steps between rows of the log
     track: Free[bool] = False  # mirror the log to Weights & Biases
@@ -708,7 +708,6 @@ Size = Annotated[int, number(int, "a whole number above 0", lambda x: x > 0)]
 Count = Annotated[int, number(int, "a whole number, 0 or more", lambda x: x >= 0)]
 Real = Annotated[float, number(float, "a finite number", lambda x: True)]
 Positive = Annotated[float, number(float, "a number above 0", lambda x: x > 0)]
-Amount = Annotated[float, number(float, "a number, 0 or more", lambda x: x >= 0)]
 Share = Annotated[float, number(float, "between 0 and 1", lambda x: 0 <= x <= 1)]
 Json = Annotated[Any, Spec(1, "JSON", lambda x: dict(json.loads(x[0])), lambda _: True, lambda x: [json.dumps(x)])]
 T = TypeVar("T")

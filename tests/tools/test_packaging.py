@@ -115,6 +115,11 @@ def test_shared_definitions_are_the_same_text(scripts, names):
             assert not diff, f"\n{diff}"
 
 
+def test_the_atari_set_ups_differ_only_in_the_allocator():
+    tuned = definitions("ppo_atari")["set_up"]
+    assert [line for line in tuned if not re.search("glibc|mallopt", line)] == definitions("dqn_atari")["set_up"]
+
+
 def test_the_algorithm_comes_first(script):
     source = Path(script.__file__).read_text()
     nodes = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
