@@ -1,19 +1,39 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: pong test
+.PHONY: pong gpu test
 
 # Trains until the last ten games average 18. More flags: make pong ARGS="--seed 2"
 pong: .venv/requirements.installed
 	$(BIN)/python algos/speedrun_atari.py --env-id PongNoFrameskip-v4 --target-return 18 $(ARGS)
 
+# Tests, times and trains on a CUDA card. DEVICE=cpu rehearses the same commands at a tiny size.
+DEVICE := cuda
+ifeq ($(DEVICE),cpu)
+RESULTS := runs/rehearsal
+RUNS := $(RESULTS)
+SPEED_SIZE := --steps 32 --rounds 1
+LEARNING_SIZE := --minutes 0.05
+else
+RESULTS := benchmark_scripts/results
+RUNS := runs/learning
+SPEED_SIZE := --steps 4096 --minutes 6.5
+LEARNING_SIZE := --minutes 6
+endif
+
+gpu: .venv/requirements-gpu.installed
+	$(BIN)/python -m pytest tests/device/test_gpu.py -k 'not compiled' --device $(DEVICE) --out $(RESULTS)/gpu_tests.csv
+	$(BIN)/python benchmark_scripts/speed.py throughput --no-extras $(SPEED_SIZE) --device $(DEVICE) --out $(RESULTS)
+	$(BIN)/python benchmark_scripts/learning.py $(LEARNING_SIZE) --device $(DEVICE) --runs $(RUNS) --out $(RESULTS)
+	$(BIN)/python -m pytest tests/device/test_gpu.py -k compiled --device $(DEVICE) --out $(RESULTS)/gpu_compiled.csv
+
 test: .venv/requirements-dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
-.venv/%.installed: %.txt requirements.txt | $(BIN)/pip
+.venv/%.installed: %.txt requirements.txt requirements-gpu.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet -r $<
 	touch $@
 

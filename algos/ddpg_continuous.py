@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.13,<3", "gymnasium>=1.4,<2", "numpy>=2", "tyro>=1.0.17,<2", "tensorboard>=2.20",
-#     "tqdm>=4.66", "filelock"]
+# dependencies = ["torch>=2.11,<3", "gymnasium>=1.4,<2", "numpy>=2", "tyro>=1.0.17,<2", "tensorboard>=2.22",
+#     "tqdm>=4.66", "filelock>=3.14"]
 # ///
 """DDPG: Continuous Control with Deep Reinforcement Learning (Lillicrap et al., arXiv 1509.02971).
 
@@ -25,12 +25,13 @@ import re
 import signal
 import sys
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib import import_module, util
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
@@ -40,6 +41,7 @@ import numpy as np
 import torch
 import tyro
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -94,7 +96,7 @@ class Args:
     precision: Free[Literal["auto", "fp32", "bf16"]] = "auto"  # auto is fp32; bf16 applies to the hidden layers
     threads: Free[Size | Literal["auto"]] = "auto"  # cores to use; auto is PyTorch's choice
     compile: Free[bool] = False  # run the losses and their gradients through torch.compile
-    cuda_graphs: Free[bool] = False  # replay each update as one CUDA graph
+    cuda_graphs: Free[bool] = False  # replay acting and learning as CUDA graphs
 
 
 PRESETS = {
@@ -120,35 +122,40 @@ def train(args: Args) -> dict[str, Any]:
 
     with ExitStack() as exits:
         run = Run(args, envs, agent, buffer, exits)
+        obs, update = torch.from_numpy(envs.obs), with_graphs(learn, agent, buffer)
         if not len(buffer):  # a new run, or one that was saved without its replay
             run.learned = run.step + args.learning_starts
         while not run.finished():
             if isinstance(agent.normalizer, Normalizer):
-                agent.normalizer.observe(torch.as_tensor(envs.obs, device=agent.device))
+                agent.normalizer.observe(obs.to(agent.device))
             if run.step < args.learning_starts:
                 actions: Any = run.rng.uniform(-1, 1, noise.shape)
             else:
                 noise = next_noise(args, noise, run.rng)
-                actions = (policy(envs.obs) + noise).clip(-1, 1)
+                actions = (policy(obs) + noise).clip(-1, 1)
             run.lap("act")
 
+            # A GPU learns while the environments step. Steps are counted off singly, so no period depends on E.
+            while run.learned < run.step + args.num_envs and len(buffer):
+                run.learned += 1
+                if run.learned % args.train_frequency == 0:
+                    run.record_update(update((run.updates + 1) % args.policy_frequency == 0))
+            run.lap("learn")
+
             transition, episodes = envs.step(actions)
-            buffer.add(transition)
+            obs = buffer.add(transition, envs.obs)
             noise[[i for i, _, _ in episodes]] = 0
             run.step += args.num_envs
             run.lap("env")
-
-            while run.learned < run.step:  # steps are counted off singly, so no period depends on their number
-                run.learned += 1
-                if run.learned % args.train_frequency == 0:
-                    batch = buffer.sample(args.batch_size, agent.device)
-                    metrics = agent.update(batch)
-                    if (run.updates + 1) % args.policy_frequency == 0:
-                        metrics = metrics | {"actor_loss": agent.update_actor(batch)}
-                    run.record_update(metrics)
-            run.lap("learn")
             run.record_step(episodes)  # logs, evaluates and saves
         return run.finish()
+
+
+def learn(args: Args, agent: Agent, buffer: FlatReplay, with_actor: bool) -> dict[str, Tensor]:
+    """One update. It stays on the device, so that it can be a CUDA graph: one with the actor, and one without."""
+    batch = buffer.sample(args.batch_size, agent.device)
+    metrics = agent.update(batch)
+    return metrics | {"actor_loss": agent.update_actor(batch)} if with_actor else metrics
 
 
 def evaluate(args: Args, agent: Agent, folder: Path, step: int, stop: Sequence[int] = ()) -> dict[str, Any]:
@@ -201,16 +208,17 @@ class Agent:
         self.actor_weights, self.critic_weights = (list(x.parameters()) for x in self.online.children())
         # One Adam serves both networks: a step passes over the weights that have no gradient.
         self.optimizer = torch.optim.Adam(self.weights, args.learning_rate, fused=True, capturable=args.cuda_graphs)
-        speed_up(self)
+        if args.compile:
+            compile_gradients(self)
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
         return self.online.mu(self.normalizer(obs))
 
-    def policy(self) -> Callable[[np.ndarray], np.ndarray]:
+    def policy(self) -> Callable[[np.ndarray | Tensor], np.ndarray]:
         """A player without noise."""
 
-        def play(obs: np.ndarray) -> np.ndarray:
+        def play(obs: np.ndarray | Tensor) -> np.ndarray:
             actions = self.act(torch.as_tensor(obs, device=self.device)).cpu().numpy()
             if np.isnan(actions).any():  # the environment would get the blame
                 raise UsageError("the actor is not finite: scale rewards and observations, or lower --learning-rate")
@@ -323,15 +331,11 @@ class Normalizer(nn.Module):
         return ((obs - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-10, 10)
 
 
-def speed_up(agent: Any) -> None:
-    if agent.args.compile:
-        torch._dynamo.config.trace_autograd_ops = True  # so that a loss and its gradient are one graph
-        options: Any = {"cpp_wrapper": agent.device.type == "cpu"}
-        agent.critic_gradients = torch.compile(agent.critic_gradients, options=options)
-        agent.actor_gradients = torch.compile(agent.actor_gradients, options=options)
-    if agent.args.cuda_graphs:
-        graphed = import_module("tensordict.nn").CudaGraphModule
-        agent.update, agent.update_actor = graphed(agent.update, 5), graphed(agent.update_actor, 5)
+def compile_gradients(agent: Any) -> None:
+    torch._dynamo.config.trace_autograd_ops = True  # so that a loss and its gradient compile together
+    options: Any = {"cpp_wrapper": agent.device.type == "cpu"}
+    agent.critic_gradients = torch.compile(agent.critic_gradients, options=options)
+    agent.actor_gradients = torch.compile(agent.actor_gradients, options=options)
 
 
 # ---- Buffer ----
@@ -343,17 +347,23 @@ class FlatReplay:
         self.gib = 4 * size * sum(self.widths) / 2**30
         self.device = buffer_device(self.gib, device, "lower --buffer-size")
         self.rows = torch.empty((size, sum(self.widths)), device=self.device)
+        self.held = torch.zeros((), dtype=torch.int64, device=self.device)  # a tensor, so that a graph sees it grow
 
     def __len__(self) -> int:
         return min(self.added, len(self.rows))
 
-    def add(self, t: Transition) -> None:
-        rows = np.column_stack([t.obs, t.action, t.reward, t.next_obs, t.terminated])
-        self.rows[(self.added + np.arange(len(rows))) % len(self.rows)] = torch.from_numpy(rows).float().to(self.device)
+    def add(self, t: Transition, obs: np.ndarray) -> Tensor:
+        """Store a step. `obs`, the next observation to act on, shares its upload and comes back as a tensor."""
+        rows = np.column_stack([t.obs, t.action, t.reward, t.next_obs, t.terminated]).astype(np.float32)
+        slots = (self.added + np.arange(len(rows))) % len(self.rows)
+        sent = upload({"rows": rows, "slots": slots, "obs": obs}, self.device)
+        self.rows[sent["slots"]] = sent["rows"]
         self.added += len(rows)
+        self.held.fill_(len(self))
+        return sent["obs"]
 
     def sample(self, batch_size: int, device: torch.device) -> Batch:
-        rows = self.rows.index_select(0, torch.randint(len(self), (batch_size,), device=self.device))
+        rows = self.rows.index_select(0, torch.randint(2**62, (batch_size,), device=self.device) % self.held)
         obs, action, reward, next_obs, terminated = rows.to(device).split(self.widths, 1)
         return Batch(obs, action, reward[:, 0], next_obs, terminated[:, 0])
 
@@ -363,6 +373,7 @@ class FlatReplay:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rows[: state["added"]], self.added = state["rows"], state["added"]
+        self.held.fill_(len(self))
 
 
 # ---- Environment ----
@@ -471,9 +482,14 @@ def set_up(args: Args) -> Args:
     """Seed the generators, tune the CPU, and return `args` with what each `auto` means on this machine."""
     device = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
     precision = "fp32" if args.precision == "auto" else args.precision
-    if device.startswith("cuda") and torch.cuda.is_available():
-        torch.cuda.set_device(torch.device(device).index or 0)
-    elif device.startswith("cuda") or args.cuda_graphs:
+    try:
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError) as error:
+        reason = re.split(r"\. |\n", str(error))[0]
+        raise UsageError(f"PyTorch cannot use {device} ({reason}); try --device cpu") from error
+    if device.startswith("cuda"):
+        torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured
+    elif args.cuda_graphs:
         raise UsageError("no CUDA device is in use; try --device cpu, without --cuda-graphs")
     torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
@@ -490,6 +506,54 @@ def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
     return torch.device("cpu")
 
 
+def upload(arrays: dict[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
+    """To a GPU, all go in one copy from pinned memory, which does not wait for it."""
+    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # so that each is aligned in the block
+    tensors = {name: torch.from_numpy(arrays[name]) for name in names}
+    if device.type == "cpu":
+        return tensors
+    sizes = [x.nbytes for x in tensors.values()]
+    block = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=True)
+    np.concatenate([arrays[name].ravel().view(np.uint8) for name in names], out=block.numpy())
+    parts = block.to(device, non_blocking=True).split(sizes)
+    return {name: part.view(x.dtype).view(x.shape) for (name, x), part in zip(tensors.items(), parts, strict=True)}
+
+
+def with_graphs(learn: Callable, agent: Any, buffer: Any) -> Callable:
+    """With --cuda-graphs, capture acting and `learn`. If the buffer is in main memory, only the update can be."""
+    learn = partial(learn, agent.args, agent, buffer)
+    if agent.args.cuda_graphs:
+        torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
+        agent.act = graphed(agent.act)
+        if buffer.device.type == "cuda":
+            return graphed(learn)
+        agent.update = graphed(agent.update)
+    return learn
+
+
+def graphed(function: Callable) -> Callable:
+    """After three plain calls with the same shapes and Python values, the GPU replays their work without Python."""
+    calls, graphs, pool = defaultdict[str, int](int), {}, torch.cuda.graph_pool_handle()
+
+    def replay(*inputs: Any) -> Any:
+        key = repr(tree_map_only(Tensor, Tensor.size, inputs))
+        calls[key] += 1
+        if calls[key] <= 3:
+            return function(*inputs)
+        if key not in graphs:
+            fixed = tree_map_only(Tensor, torch.clone, inputs)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, torch.cuda.current_stream()):
+                graphs[key] = graph, fixed, function(*fixed)
+        graph, fixed, result = graphs[key]
+        for old, new in zip(tree_leaves(fixed), tree_leaves(inputs), strict=True):
+            if isinstance(old, Tensor):
+                old.copy_(new)
+        graph.replay()
+        return tree_map_only(Tensor, torch.clone, result)
+
+    return replay
+
+
 class Run:
     """The run folder, the counters, the clock and the stop signals. If `exits` closes early, it saves everything."""
 
@@ -500,6 +564,7 @@ class Run:
         self.planned, self.step, self.learned, self.updates, self.seconds = args.total_timesteps, 0, 0, 0, 0.0
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
         self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
+        self.marks = deque[tuple[str, Any]](maxlen=30_000)
         if not args.resume and any(self.dir.glob("*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
         if args.track:
@@ -544,6 +609,8 @@ class Run:
         previous, self.clock = self.clock, time.perf_counter()
         self.spent[phase] += self.clock - previous
         self.seconds += self.clock - previous
+        if self.agent.device.type == "cuda":  # the host runs ahead of a GPU, where a phase ends at this mark
+            self.marks.append((phase, torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))))
 
     def record_update(self, metrics: dict[str, Any]) -> None:
         self.updates += 1
@@ -551,7 +618,7 @@ class Run:
             self.totals[name] += torch.as_tensor(value).detach().float().mean()
             self.counts[name] += 1
 
-    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: float) -> None:
+    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
         args = self.args
         self.bar.update(args.num_envs)
         for i, score, length in episodes:  # environment i took step i + 1 of the last E
@@ -565,14 +632,20 @@ class Run:
             scores = evaluate(args, self.agent, self.dir, self.step, self.signals)
             self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
             self.clock = time.perf_counter()
+            self.marks.clear()
         if self.step % args.checkpoint_frequency < args.num_envs or self.finished():
             self.checkpoint()
         if self.signals:
             sys.exit(128 + self.signals[0])
 
-    def log(self, charts: dict[str, float]) -> None:
+    def log(self, charts: dict[str, Any]) -> None:
         self.check_finite()
-        scalars = {f"charts/{name}": value for name, value in charts.items()}
+        if self.marks:
+            self.spent.clear()
+            for (_, start), (phase, end) in pairwise(self.marks):
+                self.spent[phase] += start.elapsed_time(end)
+            self.marks.clear()
+        scalars = {f"charts/{name}": x.item() if isinstance(x, Tensor) else x for name, x in charts.items()}
         scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
         scalars |= {f"time/{x}_share": self.spent[x] / sum(self.spent.values()) for x in ("env", "act", "learn")}
         self.write("progress", self.step, scalars)
@@ -639,7 +712,8 @@ class Run:
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
-        result = evaluate(self.args, self.agent, self.dir, self.step, self.signals)
+        result: dict[str, Any] = {"steps": self.step, "eval_returns": [], "eval_mean": None}
+        result |= evaluate(self.args, self.agent, self.dir, self.step, self.signals) if self.args.eval_episodes else {}
         result |= {"updates": self.updates, "seconds": self.seconds}
         (self.dir / "result.json").write_text(json.dumps(result, indent=2) + "\n")
         return result

@@ -1,7 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.13,<3", "gymnasium>=1.4,<2", "ale-py>=0.12.1,<0.13", "stable-baselines3>=2.9,<3",
-#     "numpy>=2", "opencv-python-headless>=4.10", "tyro>=1.0.17,<2", "tensorboard>=2.20", "tqdm>=4.66", "filelock"]
+# dependencies = ["torch>=2.11,<3", "gymnasium>=1.4,<2", "ale-py>=0.12.1,<0.13", "stable-baselines3>=2.9,<3",
+#     "numpy>=2", "opencv-python-headless>=4.10.0.84", "tyro>=1.0.17,<2", "tensorboard>=2.22",
+#     "tqdm>=4.66", "filelock>=3.14"]
 # ///
 """PPO: Proximal Policy Optimization Algorithms (Schulman et al., arXiv 1707.06347), with GAE (arXiv 1506.02438).
 
@@ -28,11 +29,13 @@ import re
 import signal
 import sys
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from importlib import import_module, util
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
@@ -44,6 +47,7 @@ import torch
 import tyro
 from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv, NoopResetEnv, WarpFrame
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -103,7 +107,7 @@ class Args:
     precision: Free[Literal["auto", "fp32", "bf16"]] = "auto"  # auto is bf16 for Atari on a CPU that has it, else fp32
     threads: Free[Size | Literal["auto"]] = "auto"  # cores to use; auto is PyTorch's choice
     compile: Free[bool] = False  # run the loss through torch.compile
-    cuda_graphs: Free[bool] = False  # replay each update as one CUDA graph
+    cuda_graphs: Free[bool] = False  # replay acting and learning as CUDA graphs
 
 
 PRESETS = {
@@ -135,15 +139,17 @@ def train(args: Args) -> dict[str, Any]:
 
     with ExitStack() as exits:
         run = Run(args, envs, agent, rollout, exits)
+        obs, update = torch.from_numpy(envs.obs), with_graphs(learn, agent, rollout)
         while not run.finished():
             learning_rate = learning_rate_at(args, run.step - rollout.filled * args.num_envs)  # at the rollout's start
-            action, log_prob, value = agent.sample(envs.obs, run.rng)
+            action, log_prob, value = agent.sample(obs, run.rng)
             chosen = ~envs.must_fire  # also where the policy drew FIRE itself: leaving only those in would favour it
             run.lap("act")
 
             envs.send(action)
             transition, episodes = envs.recv()
-            rollout.add(transition, log_prob, value, chosen)
+            rollout.add(obs, transition, log_prob, value, chosen)
+            obs = upload({"obs": envs.obs}, rollout.device)["obs"]
             run.step += args.num_envs
             run.lap("env")
 
@@ -153,24 +159,29 @@ def train(args: Args) -> dict[str, Any]:
                     for body in agent.online.bodies:
                         body.encoder.center(batch.obs)
                 agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
-                for metrics in epochs(args, batch, agent.update):
+                for metrics in epochs(args, batch, update):
                     run.record_update(metrics)
             run.lap("learn")
             run.record_step(episodes, learning_rate=learning_rate)  # logs, evaluates and saves
         return run.finish()
 
 
-def epochs(args: Args, batch: Batch, update: Callable[[Batch], dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+def epochs(args: Args, batch: Batch, update: Callable[[Tensor], dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     """Learn from one rollout in shuffled minibatches, and yield the metrics of each update."""
     explained = 1 - batch.advantage.var() / (batch.value + batch.advantage).var().clamp(min=1e-8)
     for _ in range(args.update_epochs):
-        kl = torch.zeros_like(explained)
+        kl: Any = 0
         for rows in torch.randperm(len(batch.action), device=batch.action.device).tensor_split(args.num_minibatches):
-            metrics = update(Batch(*(x.index_select(0, rows) for x in batch)))
+            metrics = update(rows)
             kl += metrics["approx_kl"] / args.num_minibatches
             yield metrics | {"explained_variance": explained}
         if args.target_kl is not None and kl > args.target_kl:
             break
+
+
+def learn(args: Args, agent: Agent, rollout: Rollout, rows: Tensor) -> dict[str, Tensor]:
+    """One minibatch. It stays on the device, so that it can be one CUDA graph."""
+    return agent.update(Batch(*(x.index_select(0, rows).to(agent.device) for x in rollout.batch)))
 
 
 def evaluate(args: Args, agent: Agent, folder: Path, step: int, stop: Sequence[int] = ()) -> dict[str, Any]:
@@ -222,16 +233,15 @@ class Agent:
         self.optimizer = torch.optim.Adam(weights, lr, eps=args.adam_eps, fused=True, capturable=args.cuda_graphs)
         if args.compile:
             self.loss = torch.compile(self.loss)  # type: ignore[method-assign]
-        if args.cuda_graphs:
-            self.update = import_module("tensordict.nn").CudaGraphModule(self.update, 5)  # type: ignore[method-assign]
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         return self.online(obs)
 
-    def sample(self, obs: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def sample(self, obs: np.ndarray | Tensor, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Actions drawn from the policy, their log-probabilities, and the values."""
-        log_probs, value = (x.cpu().numpy() for x in self.act(torch.as_tensor(obs, device=self.device)))
+        both = torch.column_stack(self.act(torch.as_tensor(obs, device=self.device))).cpu().numpy()  # one download
+        log_probs, value = both[:, :-1], both[:, -1]
         action = (log_probs + rng.gumbel(size=log_probs.shape)).argmax(1)
         return action, log_probs[np.arange(len(obs)), action], value
 
@@ -272,7 +282,7 @@ class Agent:
 def of_action(values: Tensor, action: Tensor) -> Tensor:
     """Each row's entry for its action: [B, A, ...] and [B] to [B, ...]."""
     assert action.shape == values.shape[:1], (action.shape, values.shape)
-    return values[torch.arange(len(action), device=action.device), action]
+    return values.take_along_dim(action.view(-1, *[1] * (values.ndim - 1)), 1).squeeze(1)
 
 
 def gae(
@@ -377,43 +387,51 @@ class Encoder(nn.Module):
 
 # ---- Buffer ----
 class Rollout:
-    """T steps of E environments. A step holds K + 1 frames: the first K are its observation, the last K the next."""
+    """T steps of E environments. The observations are on the device, and the rest joins them when all are in."""
 
     def __init__(self, args: Args, obs_shape: Sequence[int], dtype: torch.dtype, device: torch.device):
-        rows, (stack, *frame_shape) = args.num_steps * args.num_envs, obs_shape
-        if rows < 2 * args.num_minibatches or (args.cuda_graphs and rows % args.num_minibatches):
-            raise UsageError(f"--num-minibatches must be at most half of {rows} steps, and divide them for CUDA graphs")
-        self.filled, self.gib = 0, rows * (stack + 1) * math.prod(frame_shape) * dtype.itemsize / 2**30
+        rows, shape = args.num_steps * args.num_envs, (args.num_steps, args.num_envs)
+        if rows < 2 * args.num_minibatches:
+            raise UsageError(f"--num-minibatches must be at most half of {rows} steps")
+        self.filled, self.gib = 0, rows * (obs_shape[0] + 1) * math.prod(obs_shape[1:]) * dtype.itemsize / 2**30
         self.device = buffer_device(self.gib, device, "lower --num-steps or --num-envs")
-        self.frames = torch.empty(args.num_steps, args.num_envs, stack + 1, *frame_shape, dtype=dtype, device=device)
+        self.next_frame = torch.empty(*shape, 1, *obs_shape[1:], dtype=dtype)  # the newest of each true successor
         names = ("action", "reward", "terminated", "truncated", "log_prob", "value", "chosen")
-        self.data = {name: torch.zeros(args.num_steps, args.num_envs) for name in names}
+        self.data = {name: torch.zeros(shape) for name in names}
+        with self.device:  # the batch changes in place, so that a graph sees each rollout
+            self.obs = torch.empty(*shape, *obs_shape, dtype=dtype)
+            self.batch = Batch(self.obs.flatten(0, 1), torch.zeros(rows, dtype=torch.int64), *torch.zeros(4, rows))
 
-    def add(self, t: Transition, log_prob: np.ndarray, value: np.ndarray, chosen: np.ndarray) -> None:
-        self.frames[self.filled] = torch.from_numpy(np.concatenate([t.obs, t.next_obs[:, -1:]], 1))
+    def add(self, obs: Tensor, t: Transition, log_prob: np.ndarray, value: np.ndarray, chosen: np.ndarray) -> None:
+        self.obs[self.filled] = obs
+        self.next_frame.numpy()[self.filled] = t.next_obs[:, -1:]
         row = t._asdict() | {"log_prob": log_prob, "value": value, "chosen": chosen}
         for name, column in self.data.items():
-            column[self.filled] = torch.from_numpy(row[name])
+            column.numpy()[self.filled] = row[name]
         self.filled += 1
 
     def drain(self, agent: Agent) -> Batch:
-        """Empty a full rollout into one batch. The batch's observations last until the next `add`."""
+        """Empty a full rollout into the batch. Its observations last until the next `add`."""
         data, args, self.filled = self.data, agent.args, 0
         terminated, cut = data["terminated"].bool(), data["truncated"].bool()
         cut[-1] = True  # the rollout's end is one more time limit
         next_value = data["value"].roll(-1, 0)
         for t in cut.any(1).nonzero().flatten().tolist():  # here the next row does not hold the true successor
-            next_value[t] = agent.act(self.frames[t, :, 1:])[1]
+            next_obs = torch.cat([self.obs[t, :, 1:], self.next_frame[t].to(self.device)], 1)
+            next_value[t] = agent.act(next_obs.to(agent.device))[1]
         advantage = gae(data["reward"], data["value"], next_value, terminated, cut, args.gamma, args.gae_lambda)
-        columns = self.frames[:, :, :-1], data["action"].long(), data["log_prob"], data["value"], advantage
-        return Batch(*(x.flatten(0, 1).to(agent.device) for x in (*columns, data["chosen"])))
+        columns = data["action"], data["log_prob"], data["value"], advantage, data["chosen"]
+        for column, values in zip(self.batch[1:], columns, strict=True):
+            column.copy_(values.flatten())
+        return self.batch
 
     def state_dict(self) -> dict[str, Any]:
-        return {"frames": self.frames[: self.filled].to("cpu", copy=True), "data": self.data}
+        frames = torch.cat([self.obs[: self.filled].cpu(), self.next_frame[: self.filled]], 2)
+        return {"frames": frames, "data": self.data}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.filled, self.data = len(state["frames"]), copy.deepcopy(state["data"])
-        self.frames[: self.filled] = state["frames"]
+        self.obs[: self.filled], self.next_frame[: self.filled] = state["frames"][:, :, :-1], state["frames"][:, :, -1:]
         self.data["truncated"][self.filled - 1] = True  # a resumed run starts new episodes
 
 
@@ -539,9 +557,14 @@ def set_up(args: Args, atari: bool) -> Args:
     device = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
     bf16 = atari and device == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
     precision = ("bf16" if bf16 else "fp32") if args.precision == "auto" else args.precision
-    if device.startswith("cuda") and torch.cuda.is_available():
-        torch.cuda.set_device(torch.device(device).index or 0)
-    elif device.startswith("cuda") or args.cuda_graphs:
+    try:
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError) as error:
+        reason = re.split(r"\. |\n", str(error))[0]
+        raise UsageError(f"PyTorch cannot use {device} ({reason}); try --device cpu") from error
+    if device.startswith("cuda"):
+        torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured
+    elif args.cuda_graphs:
         raise UsageError("no CUDA device is in use; try --device cpu, without --cuda-graphs")
     torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
@@ -561,6 +584,54 @@ def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
     return torch.device("cpu")
 
 
+def upload(arrays: dict[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
+    """To a GPU, all go in one copy from pinned memory, which does not wait for it."""
+    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # so that each is aligned in the block
+    tensors = {name: torch.from_numpy(arrays[name]) for name in names}
+    if device.type == "cpu":
+        return tensors
+    sizes = [x.nbytes for x in tensors.values()]
+    block = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=True)
+    np.concatenate([arrays[name].ravel().view(np.uint8) for name in names], out=block.numpy())
+    parts = block.to(device, non_blocking=True).split(sizes)
+    return {name: part.view(x.dtype).view(x.shape) for (name, x), part in zip(tensors.items(), parts, strict=True)}
+
+
+def with_graphs(learn: Callable, agent: Any, buffer: Any) -> Callable:
+    """With --cuda-graphs, capture acting and `learn`. If the buffer is in main memory, only the update can be."""
+    learn = partial(learn, agent.args, agent, buffer)
+    if agent.args.cuda_graphs:
+        torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
+        agent.act = graphed(agent.act)
+        if buffer.device.type == "cuda":
+            return graphed(learn)
+        agent.update = graphed(agent.update)
+    return learn
+
+
+def graphed(function: Callable) -> Callable:
+    """After three plain calls with the same shapes and Python values, the GPU replays their work without Python."""
+    calls, graphs, pool = defaultdict[str, int](int), {}, torch.cuda.graph_pool_handle()
+
+    def replay(*inputs: Any) -> Any:
+        key = repr(tree_map_only(Tensor, Tensor.size, inputs))
+        calls[key] += 1
+        if calls[key] <= 3:
+            return function(*inputs)
+        if key not in graphs:
+            fixed = tree_map_only(Tensor, torch.clone, inputs)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, torch.cuda.current_stream()):
+                graphs[key] = graph, fixed, function(*fixed)
+        graph, fixed, result = graphs[key]
+        for old, new in zip(tree_leaves(fixed), tree_leaves(inputs), strict=True):
+            if isinstance(old, Tensor):
+                old.copy_(new)
+        graph.replay()
+        return tree_map_only(Tensor, torch.clone, result)
+
+    return replay
+
+
 class Run:
     """The run folder, the counters, the clock and the stop signals. If `exits` closes early, it saves everything."""
 
@@ -571,6 +642,7 @@ class Run:
         self.planned, self.step, self.learned, self.updates, self.seconds = args.total_timesteps, 0, 0, 0, 0.0
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
         self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
+        self.marks = deque[tuple[str, Any]](maxlen=30_000)
         if not args.resume and any(self.dir.glob("*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
         if args.track:
@@ -615,6 +687,8 @@ class Run:
         previous, self.clock = self.clock, time.perf_counter()
         self.spent[phase] += self.clock - previous
         self.seconds += self.clock - previous
+        if self.agent.device.type == "cuda":  # the host runs ahead of a GPU, where a phase ends at this mark
+            self.marks.append((phase, torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))))
 
     def record_update(self, metrics: dict[str, Any]) -> None:
         self.updates += 1
@@ -622,7 +696,7 @@ class Run:
             self.totals[name] += torch.as_tensor(value).detach().float().mean()
             self.counts[name] += 1
 
-    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: float) -> None:
+    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
         args = self.args
         self.bar.update(args.num_envs)
         for i, score, length in episodes:  # environment i took step i + 1 of the last E
@@ -636,14 +710,20 @@ class Run:
             scores = evaluate(args, self.agent, self.dir, self.step, self.signals)
             self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
             self.clock = time.perf_counter()
+            self.marks.clear()
         if self.step % args.checkpoint_frequency < args.num_envs or self.finished():
             self.checkpoint()
         if self.signals:
             sys.exit(128 + self.signals[0])
 
-    def log(self, charts: dict[str, float]) -> None:
+    def log(self, charts: dict[str, Any]) -> None:
         self.check_finite()
-        scalars = {f"charts/{name}": value for name, value in charts.items()}
+        if self.marks:
+            self.spent.clear()
+            for (_, start), (phase, end) in pairwise(self.marks):
+                self.spent[phase] += start.elapsed_time(end)
+            self.marks.clear()
+        scalars = {f"charts/{name}": x.item() if isinstance(x, Tensor) else x for name, x in charts.items()}
         scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
         scalars |= {f"time/{x}_share": self.spent[x] / sum(self.spent.values()) for x in ("env", "act", "learn")}
         self.write("progress", self.step, scalars)
@@ -710,7 +790,8 @@ class Run:
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
-        result = evaluate(self.args, self.agent, self.dir, self.step, self.signals)
+        result: dict[str, Any] = {"steps": self.step, "eval_returns": [], "eval_mean": None}
+        result |= evaluate(self.args, self.agent, self.dir, self.step, self.signals) if self.args.eval_episodes else {}
         result |= {"updates": self.updates, "seconds": self.seconds}
         (self.dir / "result.json").write_text(json.dumps(result, indent=2) + "\n")
         return result

@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.13,<3", "gymnasium>=1.4,<2", "numpy>=2", "tyro>=1.0.17,<2", "tensorboard>=2.20",
-#     "tqdm>=4.66", "filelock"]
+# dependencies = ["torch>=2.11,<3", "gymnasium>=1.4,<2", "numpy>=2", "tyro>=1.0.17,<2", "tensorboard>=2.22",
+#     "tqdm>=4.66", "filelock>=3.14"]
 # ///
 """Recurrent SAC-discrete (Christodoulou, arXiv 1910.07207), with the memory of Ni et al. (arXiv 2110.05038).
 
@@ -26,12 +26,13 @@ import re
 import signal
 import sys
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib import import_module, util
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
@@ -42,6 +43,7 @@ import torch
 import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -117,7 +119,7 @@ class Args:
     precision: Free[Literal["auto", "fp32", "bf16"]] = "auto"  # auto is fp32; bf16 applies to the hidden layers
     threads: Free[Size | Literal["auto"]] = "auto"  # cores to use; auto is PyTorch's choice
     compile: Free[bool] = False  # run the loss through torch.compile
-    cuda_graphs: Free[bool] = False  # replay each update as one CUDA graph
+    cuda_graphs: Free[bool] = False  # replay acting and learning as CUDA graphs
 
 
 PRESETS = {
@@ -141,35 +143,40 @@ def train(args: Args) -> dict[str, Any]:
         agent.load_state_dict(saved["agent"])
         return evaluate(args, agent, Path(args.evaluate), saved["counters"]["step"])
     buffer = SequenceReplay(args, envs.parts, agent.device)
-    batch_size = args.batch_size or (256 if args.memory == "none" else 32)
-    length = min(buffer.burn_in + buffer.window, envs.limit) if args.cuda_graphs else 0  # a graph needs one shape
 
     with ExitStack() as exits:
         run = Run(args, envs, agent, buffer, exits)
-        policy = agent.policy(run.rng)
+        obs, policy, update = envs.obs, agent.policy(run.rng), with_graphs(learn, agent, buffer)
         if not len(buffer):  # a new run, or one that was saved without its replay
             run.learned = run.step + args.learning_starts
         while not run.finished():
             learning_rate = learning_rate_at(args, run.step)
-            actions = policy(envs.obs)  # in the warm-up too, so that its memory holds the whole episode
+            actions = policy(obs)  # in the warm-up too, so that its memory holds the whole episode
             if run.step < args.learning_starts:
                 actions = run.rng.integers(envs.num_actions, size=args.num_envs)
             run.lap("act")
 
-            transition, episodes = envs.step(actions)
-            buffer.add(*transition)
-            run.step += args.num_envs
-            run.lap("env")
-
-            # Steps are counted off singly, so no period depends on E. Updates are owed until a first window closes.
+            # A GPU learns while the environments step. Steps are counted off singly, so no period depends on E.
+            # Updates are owed until a first window closes.
             agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
-            while run.learned < run.step and len(buffer) and not run.signals:
+            while run.learned < run.step + args.num_envs and len(buffer) and not run.signals:
                 run.learned += 1
                 if run.learned % args.train_frequency == 0:
-                    run.record_update(agent.update(*buffer.sample(batch_size, run.rng, agent.device, length)))
+                    run.record_update(update(buffer.padded_length()))
             run.lap("learn")
-            run.record_step(episodes, alpha=agent.online.log_alpha.exp().item(), learning_rate=learning_rate)
+
+            transition, episodes = envs.step(actions)
+            obs = buffer.add(transition, envs.obs)
+            run.step += args.num_envs
+            run.lap("env")
+            run.record_step(episodes, alpha=agent.online.log_alpha.detach().exp(), learning_rate=learning_rate)
         return run.finish()
+
+
+def learn(args: Args, agent: Agent, buffer: SequenceReplay, length: int) -> dict[str, Tensor]:
+    """One update. On a GPU it stays there, so that it can be a CUDA graph: one for each `length` of the batch."""
+    batch_size = args.batch_size or (256 if args.memory == "none" else 32)
+    return agent.update(*buffer.sample(batch_size, length, agent.device))
 
 
 def evaluate(args: Args, agent: Agent, folder: Path, step: int, stop: Sequence[int] = ()) -> dict[str, Any]:
@@ -218,8 +225,6 @@ class Agent:
         self.optimizer = torch.optim.Adam(self.online.parameters(), lr, fused=True, capturable=args.cuda_graphs)
         if args.compile:
             self.loss = torch.compile(self.loss)  # type: ignore[method-assign]
-        if args.cuda_graphs:
-            self.update = import_module("tensordict.nn").CudaGraphModule(self.update, 5)  # type: ignore[method-assign]
 
     @torch.no_grad()
     def act(self, rows: dict[str, Tensor], state: Any = None) -> tuple[Tensor, Any]:
@@ -449,57 +454,78 @@ class SequenceReplay:
             self.data = {name: torch.tensor(x).new_empty(lanes, self.size, *x.shape) for name, x in row.items()}
         self.windows = np.zeros((lanes, self.size, 3), np.int32)  # first row, steps of burn-in, all steps
         self.rows_added, self.oldest, self.newest = np.zeros((3, lanes), int)  # windows oldest to newest - 1 are held
-        self.waiting: list[list[dict]] = [[] for _ in range(lanes)]  # the rows of each unfinished window
-        self.stored = [0] * lanes  # rows of the current episode that are in the ring
+        self.steps, self.longest = np.zeros(lanes, int), 0  # of each current episode, and of any window so far
+        self.table = torch.as_tensor(self.windows, device=self.device)  # the device's copy of `windows`
+        self.counts = torch.zeros(2, lanes, dtype=torch.int64, device=self.device)  # and of `oldest` and `newest`
 
     def __len__(self) -> int:
         return int((self.newest - self.oldest).sum())
 
-    def add(self, rows: dict[str, Any], next_rows: dict[str, Any], ended: np.ndarray) -> None:
-        for i, waiting in enumerate(self.waiting):
-            if not self.stored[i] and not waiting:
-                waiting.append({name: x[i] for name, x in rows.items()})
-            waiting.append({name: x[i] for name, x in next_rows.items()})
-            if ended[i] or (self.stored[i] + len(waiting) - 1) % self.window == 0:
-                self.close_window(i, ended[i])
+    def add(self, transition: tuple, obs: dict[str, Any]) -> dict[str, Tensor]:
+        """Store a step. `obs`, the next rows to act on, shares its upload and comes back as tensors."""
+        rows, next_rows, ended = transition
+        lane, size, count = np.arange(len(ended)), self.size, 1 + (self.steps == 0)
+        while (lost := self.threatened(count)).any():
+            self.oldest += lost
+        self.rows_added += count
+        self.steps += 1
+        for i in np.flatnonzero(ended | (self.steps % self.window == 0)).tolist():
+            self.close_window(i)
+        self.steps[ended] = 0
+        slots = np.stack([self.rows_added - 2, self.rows_added - 1, self.newest - 1]) % size
+        arrays = {name: np.stack([rows[name], next_rows[name], obs[name]]) for name in self.data}
+        arrays |= {"slots": lane * size + slots, "window": self.windows[lane, slots[2]]}
+        sent = upload(arrays | {"counts": np.stack([self.oldest, self.newest])}, self.device)
+        for name, ring in self.data.items():  # the first of the two rows is new only at the start of an episode
+            ring.flatten(0, 1)[sent["slots"][:2]] = sent[name][:2]
+        self.table.flatten(0, 1)[sent["slots"][2]] = sent["window"]
+        self.counts.copy_(sent["counts"])
+        return {name: sent[name][2] for name in self.data}
 
-    def close_window(self, i: int, ended: bool) -> None:
-        size, windows, count, head = self.size, self.windows[i], len(self.waiting[i]), self.rows_added[i]
-        while self.oldest[i] < self.newest[i] and (windows[self.oldest[i] % size, 0] - head) % size < count:
-            self.oldest[i] += 1  # its first row is about to be overwritten
-        for name, ring in self.data.items():
-            values = np.array([row[name] for row in self.waiting[i]])
-            ring[i, (head + np.arange(count)) % size] = torch.as_tensor(values, device=self.device)
-        earlier = min(self.stored[i], self.burn_in + 1)  # the burn-in, and the row that the first step starts from
-        windows[self.newest[i] % size] = (head - earlier) % size, max(0, earlier - 1), earlier + count - 1
+    def threatened(self, count: np.ndarray) -> np.ndarray:
+        """Whether the next `count` rows of each lane would overwrite its oldest window."""
+        first = self.windows[np.arange(len(count)), self.oldest % self.size, 0]
+        return (self.oldest < self.newest) & ((first - self.rows_added) % self.size < count)
+
+    def close_window(self, i: int) -> None:
+        earlier = (self.steps[i] - 1) // self.window * self.window  # the episode's steps in its other windows
+        burn_in = min(earlier, self.burn_in)
+        steps = burn_in + self.steps[i] - earlier
+        self.windows[i, self.newest[i] % self.size] = (self.rows_added[i] - 1 - steps) % self.size, burn_in, steps
         self.newest[i] += 1
-        self.rows_added[i] += count
-        self.waiting[i], self.stored[i] = [], 0 if ended else self.stored[i] + count
+        self.longest = max(self.longest, int(steps))
 
-    def locate(self, index: np.ndarray) -> np.ndarray:
-        """The lane, first row, steps of burn-in and all steps, [B, 4], of the windows numbered `index`."""
-        ends = (self.newest - self.oldest).cumsum()
-        lane = ends.searchsorted(index, "right")
-        return np.column_stack([lane, self.windows[lane, (self.newest[lane] - ends[lane] + index) % self.size]])
+    def padded_length(self) -> int:
+        """Room for any window. It is rounded up, so that few graphs are needed."""
+        return min(20 * math.ceil(self.longest / 20), self.burn_in + self.window)
 
-    def gather(self, windows: np.ndarray, length: int, device: torch.device) -> Batch:
-        lane, first, burn_in, steps = torch.as_tensor(windows, device=self.device).T
+    def locate(self, index: Tensor) -> Tensor:
+        """The lane, first row, steps of burn-in and all steps, [B, 4], of window `index`, modulo their number."""
+        oldest, newest = self.counts
+        ends = (newest - oldest).cumsum(0)
+        index = index % ends[-1]
+        lane = torch.searchsorted(ends, index, right=True)
+        return torch.column_stack([lane, self.table[lane, (newest[lane] - ends[lane] + index) % self.size]])
+
+    def gather(self, windows: Tensor, length: int, device: torch.device) -> Batch:
+        lane, first, burn_in, steps = windows.T
         t = torch.arange(length + 1, device=self.device)[:, None]
         slots = lane * self.size + (first + t.minimum(steps)) % self.size  # the padding repeats the last row
         rows = {name: x.flatten(0, 1)[slots].to(device) for name, x in self.data.items()}
         return Batch(rows, ((burn_in <= t) & (t < steps))[:-1].to(device))
 
-    def sample(self, size: int, rng: np.random.Generator, device: torch.device, length: int = 0) -> list[Batch]:
-        """One batch. A CPU, which pays for padding, gets it in groups; a CUDA graph needs a fixed `length`."""
-        windows = self.locate(rng.integers(len(self), size=size))
-        windows = windows[np.argsort(-windows[:, -1], kind="stable")]
-        groups = by_length(windows) if device.type == "cpu" and not length else [windows]
-        return [self.gather(group, length or int(group[0, -1]), device) for group in groups]
+    def sample(self, size: int, length: int, device: torch.device) -> list[Batch]:
+        """One batch, padded to `length`. A CPU, which pays for padding, gets it in groups of similar length."""
+        windows = self.locate(torch.randint(2**62, (size,), device=self.device))
+        if device.type != "cpu":
+            return [self.gather(windows, length, device)]
+        groups = by_length(windows[windows[:, -1].argsort(descending=True, stable=True)])
+        return [self.gather(group, int(group[0, -1]), device) for group in groups]
 
     def state_dict(self) -> dict[str, Any]:
-        for i, rows in enumerate(self.waiting):  # a resumed run starts new episodes
-            if rows:
-                self.close_window(i, ended=True)
+        for i in np.flatnonzero(self.steps % self.window).tolist():  # a resumed run starts new episodes
+            self.close_window(i)
+        self.steps[:] = 0
         used = int(self.rows_added.max())  # the copies keep torch.save from writing the unused rest
         data = {name: x[:, :used].to("cpu", copy=used < self.size) for name, x in self.data.items()}
         counts = [x.tolist() for x in (self.rows_added, self.oldest, self.newest)]
@@ -508,14 +534,16 @@ class SequenceReplay:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rows_added, self.oldest, self.newest = np.array(state["counts"])
         self.windows[:, : state["windows"].shape[1]] = state["windows"].numpy()
+        self.table, self.longest = torch.as_tensor(self.windows, device=self.device), int(self.windows[..., 2].max())
+        self.counts.copy_(torch.tensor(state["counts"][1:]))
         for name, saved in state["data"].items():
             self.data[name][:, : saved.shape[1]] = saved
 
 
-def by_length(windows: np.ndarray) -> list[np.ndarray]:
+def by_length(windows: Tensor) -> list[Tensor]:
     """Cut windows, longest first, into groups wherever that saves more padding than another pass costs."""
-    saved = (windows[0, -1] - windows[:, -1]) * np.arange(len(windows), 0, -1)
-    cut = saved.argmax()
+    saved = (windows[0, -1] - windows[:, -1]) * torch.arange(len(windows), 0, -1)
+    cut = int(saved.argmax())
     return [windows] if saved[cut] < 800 else by_length(windows[:cut]) + by_length(windows[cut:])
 
 
@@ -618,8 +646,8 @@ class Environments:
         extra = all(map(util.find_spec, ["imageio", "imageio_ffmpeg", "pygame"]))
         if args.capture_video and not (extra and "rgb_array" in env.metadata.get("render_modes", [])):
             raise UsageError("--capture-video needs a task that renders, and `pip install imageio[ffmpeg] pygame-ce`")
-        self.limit = env.spec.max_episode_steps or 100_000  # so that every evaluation ends
-        options = {"max_episode_steps": self.limit} | ({"render_mode": "rgb_array"} if args.capture_video else {})
+        options = {"max_episode_steps": env.spec.max_episode_steps or 100_000}  # so that every evaluation ends
+        options |= {"render_mode": "rgb_array"} if args.capture_video else {}
         self.make = partial(make_pomdp, args, **(options if evaluation else {}))
         self.space, self.first_action, self.num_actions = env.observation_space, actions.start, int(actions.n)
         self.parts = {name: describe(space) for name, space, _ in leaves(self.space, self.space)}
@@ -677,9 +705,14 @@ def set_up(args: Args) -> Args:
     """Seed the generators, tune the CPU, and return `args` with what each `auto` means on this machine."""
     device = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
     precision = "fp32" if args.precision == "auto" else args.precision
-    if device.startswith("cuda") and torch.cuda.is_available():
-        torch.cuda.set_device(torch.device(device).index or 0)
-    elif device.startswith("cuda") or args.cuda_graphs:
+    try:
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError) as error:
+        reason = re.split(r"\. |\n", str(error))[0]
+        raise UsageError(f"PyTorch cannot use {device} ({reason}); try --device cpu") from error
+    if device.startswith("cuda"):
+        torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured
+    elif args.cuda_graphs:
         raise UsageError("no CUDA device is in use; try --device cpu, without --cuda-graphs")
     torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
@@ -696,6 +729,54 @@ def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
     return torch.device("cpu")
 
 
+def upload(arrays: dict[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
+    """To a GPU, all go in one copy from pinned memory, which does not wait for it."""
+    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # so that each is aligned in the block
+    tensors = {name: torch.from_numpy(arrays[name]) for name in names}
+    if device.type == "cpu":
+        return tensors
+    sizes = [x.nbytes for x in tensors.values()]
+    block = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=True)
+    np.concatenate([arrays[name].ravel().view(np.uint8) for name in names], out=block.numpy())
+    parts = block.to(device, non_blocking=True).split(sizes)
+    return {name: part.view(x.dtype).view(x.shape) for (name, x), part in zip(tensors.items(), parts, strict=True)}
+
+
+def with_graphs(learn: Callable, agent: Any, buffer: Any) -> Callable:
+    """With --cuda-graphs, capture acting and `learn`. If the buffer is in main memory, only the update can be."""
+    learn = partial(learn, agent.args, agent, buffer)
+    if agent.args.cuda_graphs:
+        torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
+        agent.act = graphed(agent.act)
+        if buffer.device.type == "cuda":
+            return graphed(learn)
+        agent.update = graphed(agent.update)
+    return learn
+
+
+def graphed(function: Callable) -> Callable:
+    """After three plain calls with the same shapes and Python values, the GPU replays their work without Python."""
+    calls, graphs, pool = defaultdict[str, int](int), {}, torch.cuda.graph_pool_handle()
+
+    def replay(*inputs: Any) -> Any:
+        key = repr(tree_map_only(Tensor, Tensor.size, inputs))
+        calls[key] += 1
+        if calls[key] <= 3:
+            return function(*inputs)
+        if key not in graphs:
+            fixed = tree_map_only(Tensor, torch.clone, inputs)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, torch.cuda.current_stream()):
+                graphs[key] = graph, fixed, function(*fixed)
+        graph, fixed, result = graphs[key]
+        for old, new in zip(tree_leaves(fixed), tree_leaves(inputs), strict=True):
+            if isinstance(old, Tensor):
+                old.copy_(new)
+        graph.replay()
+        return tree_map_only(Tensor, torch.clone, result)
+
+    return replay
+
+
 class Run:
     """The run folder, the counters, the clock and the stop signals. If `exits` closes early, it saves everything."""
 
@@ -706,6 +787,7 @@ class Run:
         self.planned, self.step, self.learned, self.updates, self.seconds = args.total_timesteps, 0, 0, 0, 0.0
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
         self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
+        self.marks = deque[tuple[str, Any]](maxlen=30_000)
         if not args.resume and any(self.dir.glob("*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
         if args.track:
@@ -750,6 +832,8 @@ class Run:
         previous, self.clock = self.clock, time.perf_counter()
         self.spent[phase] += self.clock - previous
         self.seconds += self.clock - previous
+        if self.agent.device.type == "cuda":  # the host runs ahead of a GPU, where a phase ends at this mark
+            self.marks.append((phase, torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))))
 
     def record_update(self, metrics: dict[str, Any]) -> None:
         self.updates += 1
@@ -757,7 +841,7 @@ class Run:
             self.totals[name] += torch.as_tensor(value).detach().float().mean()
             self.counts[name] += 1
 
-    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: float) -> None:
+    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
         args = self.args
         self.bar.update(args.num_envs)
         for i, score, length in episodes:  # environment i took step i + 1 of the last E
@@ -771,14 +855,20 @@ class Run:
             scores = evaluate(args, self.agent, self.dir, self.step, self.signals)
             self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
             self.clock = time.perf_counter()
+            self.marks.clear()
         if self.step % args.checkpoint_frequency < args.num_envs or self.finished():
             self.checkpoint()
         if self.signals:
             sys.exit(128 + self.signals[0])
 
-    def log(self, charts: dict[str, float]) -> None:
+    def log(self, charts: dict[str, Any]) -> None:
         self.check_finite()
-        scalars = {f"charts/{name}": value for name, value in charts.items()}
+        if self.marks:
+            self.spent.clear()
+            for (_, start), (phase, end) in pairwise(self.marks):
+                self.spent[phase] += start.elapsed_time(end)
+            self.marks.clear()
+        scalars = {f"charts/{name}": x.item() if isinstance(x, Tensor) else x for name, x in charts.items()}
         scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
         scalars |= {f"time/{x}_share": self.spent[x] / sum(self.spent.values()) for x in ("env", "act", "learn")}
         self.write("progress", self.step, scalars)
@@ -845,7 +935,8 @@ class Run:
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
-        result = evaluate(self.args, self.agent, self.dir, self.step, self.signals)
+        result: dict[str, Any] = {"steps": self.step, "eval_returns": [], "eval_mean": None}
+        result |= evaluate(self.args, self.agent, self.dir, self.step, self.signals) if self.args.eval_episodes else {}
         result |= {"updates": self.updates, "seconds": self.seconds}
         (self.dir / "result.json").write_text(json.dumps(result, indent=2) + "\n")
         return result

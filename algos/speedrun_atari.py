@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.13,<3", "gymnasium>=1.4,<2", "ale-py>=0.12.1,<0.13", "numpy>=2", "tyro>=1.0.17,<2",
-#     "tensorboard>=2.20", "tqdm>=4.66", "filelock"]
+# dependencies = ["torch>=2.11,<3", "gymnasium>=1.4,<2", "ale-py>=0.12.1,<0.13", "numpy>=2", "tyro>=1.0.17,<2",
+#     "tensorboard>=2.22", "tqdm>=4.66", "filelock>=3.14"]
 # ///
 """Our quickest recipe for Atari on a CPU. It is no paper's algorithm: to build on one, copy qrdqn_atari.py instead.
 
@@ -32,7 +32,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from importlib import import_module, util
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
@@ -44,6 +46,7 @@ import torch
 import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -95,7 +98,7 @@ class Args:
     precision: Free[Literal["auto", "fp32", "bf16"]] = "auto"  # auto is bf16 for Atari on a CPU that has it, else fp32
     threads: Free[Size | Literal["auto"]] = "auto"  # cores to use; auto is PyTorch's choice
     compile: Free[bool] = False  # run the loss through torch.compile
-    cuda_graphs: Free[bool] = False  # replay each update as one CUDA graph
+    cuda_graphs: Free[bool] = False  # replay acting and learning as CUDA graphs
 
     def __post_init__(self) -> None:
         if self.buffer_size < (least := self.num_envs * (2 * self.start_n_step - 1)):
@@ -116,12 +119,13 @@ def train(args: Args) -> dict[str, Any]:
 
     with ExitStack() as exits:
         run = Run(args, envs, agent, buffer, exits)
+        obs, update = torch.from_numpy(envs.obs), with_graphs(learn, agent, buffer)
         if not len(buffer):  # a new run, or one that was saved without its replay
             run.learned = run.step + args.learning_starts
         while not run.finished():
             epsilon = epsilon_at(args, run.step, run.planned)
             learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps)
-            envs.send(epsilon_greedy(agent, envs.obs, epsilon, run.rng))
+            envs.send(epsilon_greedy(agent, obs, epsilon, run.rng))
             run.step += args.num_envs
             run.lap("act")
 
@@ -134,16 +138,21 @@ def train(args: Args) -> dict[str, Any]:
                     if run.updates == 0:
                         agent.online.center(buffer.sample(1024, 1, gamma).next_obs)
                         agent.sync_target()
-                    run.record_update(agent.update(buffer.sample(args.batch_size, n_step, gamma)))
+                    run.record_update(update(n_step, torch.full((), gamma, device=buffer.device)))
                 if run.learned % args.target_network_frequency == 0:
                     agent.sync_target()
             run.lap("learn")
 
             transition, episodes = envs.recv()
-            buffer.add(transition)
+            obs = buffer.add(transition, envs.obs)
             run.lap("env")
             run.record_step(episodes, epsilon=epsilon, learning_rate=learning_rate)  # logs, evaluates and saves
         return run.finish()
+
+
+def learn(args: Args, agent: Agent, buffer: ReplayBuffer, n_step: int, gamma: Tensor) -> dict[str, Tensor]:
+    """One update. It stays on the device, so that it can be a CUDA graph: one for each n."""
+    return agent.update(buffer.sample(args.batch_size, n_step, gamma))
 
 
 def evaluate(args: Args, agent: Agent, folder: Path, step: int, stop: Sequence[int] = ()) -> dict[str, Any]:
@@ -170,7 +179,7 @@ def evaluate(args: Args, agent: Agent, folder: Path, step: int, stop: Sequence[i
     return {"steps": step, "eval_returns": returns, "eval_mean": float(np.mean(returns)) if returns else None}
 
 
-def epsilon_greedy(agent: Agent, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:
+def epsilon_greedy(agent: Agent, obs: np.ndarray | Tensor, epsilon: float, rng: np.random.Generator) -> np.ndarray:
     greedy = agent.act(torch.as_tensor(obs, device=agent.device)).cpu().numpy()
     return np.where(rng.random(len(obs)) < epsilon, rng.integers(agent.num_actions, size=len(obs)), greedy)
 
@@ -211,8 +220,6 @@ class Agent:
         self.optimizer = torch.optim.Adam(rest, lr, eps=0.01 / 32, fused=True, capturable=args.cuda_graphs)
         if args.compile:
             self.loss = torch.compile(self.loss)  # type: ignore[method-assign]
-        if args.cuda_graphs:
-            self.update = import_module("tensordict.nn").CudaGraphModule(self.update, 5)  # type: ignore[method-assign]
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
@@ -257,7 +264,7 @@ class Agent:
 def of_action(values: Tensor, action: Tensor) -> Tensor:
     """Each row's entry for its action: [B, A, ...] and [B] to [B, ...]."""
     assert action.shape == values.shape[:1], (action.shape, values.shape)
-    return values[torch.arange(len(action), device=action.device), action]
+    return values.take_along_dim(action.view(-1, *[1] * (values.ndim - 1)), 1).squeeze(1)
 
 
 def quantile_targets(reward: Tensor, discount: Tensor, next_quantiles: Tensor, next_q: Tensor) -> Tensor:
@@ -354,37 +361,47 @@ class ReplayBuffer:
         self.rows_added = self.frames_added = 0
         self.stacks = np.zeros((self.num_envs, stack), np.int64)  # frame numbers of each environment's observation
         self.oldest_frame: deque[int] = deque(maxlen=self.size // self.num_envs)  # for each step that can be sampled
+        self.start, self.held = torch.zeros(2, dtype=torch.int64, device=self.device)  # tensors, for CUDA graphs
 
     def __len__(self) -> int:
         return len(self.oldest_frame) * self.num_envs
 
-    def add_frames(self, frames: np.ndarray) -> np.ndarray:
-        numbers = self.frames_added + 1 + np.arange(len(frames))
-        self.frames_added += len(frames)
-        self.data["frames"][1 + (numbers - 1) % self.capacity] = torch.as_tensor(frames, device=self.device)
-        return numbers
+    def number_frames(self, count: int) -> np.ndarray:
+        self.frames_added += count
+        return np.arange(self.frames_added - count, self.frames_added) + 1
 
-    def add(self, t: Transition) -> None:
-        if (new := self.stacks[:, -1] == 0).any():
-            self.stacks[new, -1] = self.add_frames(t.obs[new, -1])
-        numbers = np.column_stack([self.stacks, self.add_frames(t.next_obs[:, -1])])  # [E, K + 1]
+    def add(self, t: Transition, obs: np.ndarray) -> Tensor:
+        """Store a step. `obs`, the next observation to act on, shares its upload and comes back as a tensor."""
+        new = self.stacks[:, -1] == 0
+        self.stacks[new, -1] = self.number_frames(int(new.sum()))
+        numbers = np.column_stack([self.stacks, self.number_frames(self.num_envs)])  # [E, K + 1]
         self.stacks = np.where(t.reset[:, None], 0, numbers[:, 1:])
-        columns = t._asdict() | {"slots": np.where(numbers > 0, 1 + (numbers - 1) % self.capacity, 0)}
+        slots = np.where(numbers > 0, 1 + (numbers - 1) % self.capacity, 0)
+        columns = {name: x for name, x in t._asdict().items() if name in self.data} | {"slots": slots}
+        frames = np.stack([t.obs[:, -1], t.next_obs[:, -1]], 1)  # the first is new only at the start of an episode
+        sent = upload(columns | {"frames": frames, "obs": obs}, self.device)
+        self.data["frames"][sent["slots"][:, -2:]] = sent["frames"]
         row, self.rows_added = self.rows_added % self.size, self.rows_added + self.num_envs
-        for name in columns.keys() & self.data.keys():
-            self.data[name][row : row + self.num_envs] = torch.as_tensor(columns[name], dtype=self.data[name].dtype)
+        for name in columns:
+            self.data[name][row : row + self.num_envs] = sent[name]
         self.oldest_frame.append(int(numbers[numbers > 0].min()))
         while self.oldest_frame[0] <= self.frames_added - self.capacity:  # an episode takes one frame more than steps
             self.oldest_frame.popleft()
+        self.recount()
+        return sent["obs"]
 
-    def sample(self, batch_size: int, n_step: int, gamma: float) -> Batch:
-        complete = len(self) - (n_step - 1) * self.num_envs  # the newest rows still wait for their later rewards
-        return self.gather(torch.randint(complete, (batch_size,), device=self.device), n_step, gamma)
+    def recount(self) -> None:
+        self.start.fill_(self.rows_added - len(self))
+        self.held.fill_(len(self))
 
-    def gather(self, index: Tensor, n_step: int, gamma: float) -> Batch:
+    def sample(self, batch_size: int, n_step: int, gamma: float | Tensor) -> Batch:
+        complete = self.held - (n_step - 1) * self.num_envs  # the newest rows still wait for their later rewards
+        return self.gather(torch.randint(2**62, (batch_size,), device=self.device) % complete, n_step, gamma)
+
+    def gather(self, index: Tensor, n_step: int, gamma: float | Tensor) -> Batch:
         """The n-step transitions that start at `index`, counted from the oldest row held."""
         data, ahead = self.data, torch.arange(n_step, device=self.device)
-        rows = (self.rows_added - len(self) + index[:, None] + ahead * self.num_envs) % self.size  # [B, n]
+        rows = (self.start + index[:, None] + ahead * self.num_envs) % self.size  # [B, n]
         ended = (data["terminated"][rows] | data["truncated"][rows]).long()
         within = ended.cumsum(1) == ended  # no episode ended before this step
         steps = within.sum(1)
@@ -405,6 +422,7 @@ class ReplayBuffer:
             self.data[name][: len(saved)] = saved
         self.rows_added, self.frames_added = state["added"]
         self.oldest_frame.extend(state["oldest_frame"])
+        self.recount()
         newest = (self.rows_added - self.num_envs) % self.size
         self.data["truncated"][newest : newest + self.num_envs] = True  # a resumed run starts new episodes
 
@@ -493,9 +511,14 @@ def set_up(args: Args, atari: bool) -> Args:
     device = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
     bf16 = atari and device == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
     precision = ("bf16" if bf16 else "fp32") if args.precision == "auto" else args.precision
-    if device.startswith("cuda") and torch.cuda.is_available():
-        torch.cuda.set_device(torch.device(device).index or 0)
-    elif device.startswith("cuda") or args.cuda_graphs:
+    try:
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError) as error:
+        reason = re.split(r"\. |\n", str(error))[0]
+        raise UsageError(f"PyTorch cannot use {device} ({reason}); try --device cpu") from error
+    if device.startswith("cuda"):
+        torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured
+    elif args.cuda_graphs:
         raise UsageError("no CUDA device is in use; try --device cpu, without --cuda-graphs")
     torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
@@ -515,6 +538,54 @@ def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
     return torch.device("cpu")
 
 
+def upload(arrays: dict[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
+    """To a GPU, all go in one copy from pinned memory, which does not wait for it."""
+    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # so that each is aligned in the block
+    tensors = {name: torch.from_numpy(arrays[name]) for name in names}
+    if device.type == "cpu":
+        return tensors
+    sizes = [x.nbytes for x in tensors.values()]
+    block = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=True)
+    np.concatenate([arrays[name].ravel().view(np.uint8) for name in names], out=block.numpy())
+    parts = block.to(device, non_blocking=True).split(sizes)
+    return {name: part.view(x.dtype).view(x.shape) for (name, x), part in zip(tensors.items(), parts, strict=True)}
+
+
+def with_graphs(learn: Callable, agent: Any, buffer: Any) -> Callable:
+    """With --cuda-graphs, capture acting and `learn`. If the buffer is in main memory, only the update can be."""
+    learn = partial(learn, agent.args, agent, buffer)
+    if agent.args.cuda_graphs:
+        torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
+        agent.act = graphed(agent.act)
+        if buffer.device.type == "cuda":
+            return graphed(learn)
+        agent.update = graphed(agent.update)
+    return learn
+
+
+def graphed(function: Callable) -> Callable:
+    """After three plain calls with the same shapes and Python values, the GPU replays their work without Python."""
+    calls, graphs, pool = defaultdict[str, int](int), {}, torch.cuda.graph_pool_handle()
+
+    def replay(*inputs: Any) -> Any:
+        key = repr(tree_map_only(Tensor, Tensor.size, inputs))
+        calls[key] += 1
+        if calls[key] <= 3:
+            return function(*inputs)
+        if key not in graphs:
+            fixed = tree_map_only(Tensor, torch.clone, inputs)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, torch.cuda.current_stream()):
+                graphs[key] = graph, fixed, function(*fixed)
+        graph, fixed, result = graphs[key]
+        for old, new in zip(tree_leaves(fixed), tree_leaves(inputs), strict=True):
+            if isinstance(old, Tensor):
+                old.copy_(new)
+        graph.replay()
+        return tree_map_only(Tensor, torch.clone, result)
+
+    return replay
+
+
 class Run:
     """The run folder, the counters, the clock and the stop signals. If `exits` closes early, it saves everything."""
 
@@ -525,6 +596,7 @@ class Run:
         self.planned, self.step, self.learned, self.updates, self.seconds = args.total_timesteps, 0, 0, 0, 0.0
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
         self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
+        self.marks = deque[tuple[str, Any]](maxlen=30_000)
         if not args.resume and any(self.dir.glob("*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
         if args.track:
@@ -569,6 +641,8 @@ class Run:
         previous, self.clock = self.clock, time.perf_counter()
         self.spent[phase] += self.clock - previous
         self.seconds += self.clock - previous
+        if self.agent.device.type == "cuda":  # the host runs ahead of a GPU, where a phase ends at this mark
+            self.marks.append((phase, torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))))
 
     def record_update(self, metrics: dict[str, Any]) -> None:
         self.updates += 1
@@ -576,7 +650,7 @@ class Run:
             self.totals[name] += torch.as_tensor(value).detach().float().mean()
             self.counts[name] += 1
 
-    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: float) -> None:
+    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
         args = self.args
         self.bar.update(args.num_envs)
         for i, score, length in episodes:  # environment i took step i + 1 of the last E
@@ -590,14 +664,20 @@ class Run:
             scores = evaluate(args, self.agent, self.dir, self.step, self.signals)
             self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
             self.clock = time.perf_counter()
+            self.marks.clear()
         if self.step % args.checkpoint_frequency < args.num_envs or self.finished():
             self.checkpoint()
         if self.signals:
             sys.exit(128 + self.signals[0])
 
-    def log(self, charts: dict[str, float]) -> None:
+    def log(self, charts: dict[str, Any]) -> None:
         self.check_finite()
-        scalars = {f"charts/{name}": value for name, value in charts.items()}
+        if self.marks:
+            self.spent.clear()
+            for (_, start), (phase, end) in pairwise(self.marks):
+                self.spent[phase] += start.elapsed_time(end)
+            self.marks.clear()
+        scalars = {f"charts/{name}": x.item() if isinstance(x, Tensor) else x for name, x in charts.items()}
         scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
         scalars |= {f"time/{x}_share": self.spent[x] / sum(self.spent.values()) for x in ("env", "act", "learn")}
         self.write("progress", self.step, scalars)
@@ -664,7 +744,8 @@ class Run:
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
-        result = evaluate(self.args, self.agent, self.dir, self.step, self.signals)
+        result: dict[str, Any] = {"steps": self.step, "eval_returns": [], "eval_mean": None}
+        result |= evaluate(self.args, self.agent, self.dir, self.step, self.signals) if self.args.eval_episodes else {}
         result |= {"updates": self.updates, "seconds": self.seconds}
         (self.dir / "result.json").write_text(json.dumps(result, indent=2) + "\n")
         return result

@@ -25,6 +25,7 @@ def main(
     num_envs: int,
     learning_starts: int = 0,
     buffer_size: int = 100_000,
+    num_steps: int = 128,
 ) -> None:
     """Only the last `timed_steps` are timed. Epsilon is at its final 0.01, as it is for most of a full run."""
     gym.register_envs(ale_py)
@@ -41,7 +42,12 @@ def main(
             "MlpPolicy", make_vec_env("Pendulum-v1", num_envs), **options, policy_kwargs={"net_arch": [256, 256]}
         )
     elif algorithm == "ppo":
-        options |= {"learning_rate": 2.5e-4, "n_steps": 128, "batch_size": 32 * num_envs, "n_epochs": 4}
+        options |= {
+            "learning_rate": 2.5e-4,
+            "n_steps": num_steps,
+            "batch_size": num_steps * num_envs // 4,
+            "n_epochs": 4,
+        }
         model = PPO(**options, clip_range=0.1, clip_range_vf=0.1, ent_coef=0.01, vf_coef=0.25)
     else:
         options |= {"buffer_size": buffer_size, "learning_starts": learning_starts}

@@ -171,8 +171,8 @@ def replay(steps: int = 20_000, out: Path = RESULTS) -> None:
         buffer = sacd.SequenceReplay(args, envs.parts, torch.device("cpu"))
         with envs.start(np.ones(1, int)):
             for _ in range(steps):
-                buffer.add(*envs.step(rng.integers(envs.num_actions, size=1))[0])
-        *_, burn_in, length = buffer.locate(np.arange(len(buffer))).T
+                buffer.add(envs.step(rng.integers(envs.num_actions, size=1))[0], envs.obs)
+        *_, burn_in, length = buffer.locate(torch.arange(len(buffer))).numpy().T
         observation = sum(x[0, 0].nbytes for name, x in buffer.data.items() if name.startswith("observation"))
         step = buffer.gib * 2**30 / (length - burn_in).sum()
         rows.append({"env_id": env_id, "observation": observation, "step": step})

@@ -21,7 +21,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -29,7 +29,8 @@ import tyro
 
 HERE = Path(__file__).resolve().parent
 ALGOS, RESULTS, CORES = HERE.parent / "algos", HERE / "results", len(os.sched_getaffinity(0))
-STEPS_PER_UPDATE = {"qrdqn": 4, "dqn": 4, "ppo": 64, "ddpg": 1}
+STEPS_PER_UPDATE = {"qrdqn": 4, "dqn": 4, "ddpg": 1, "sacd": 1, "speedrun": 32}
+PEER_ENVS = {"qrdqn": (1, 8), "dqn": (1, 8), "ppo": (8,), "ddpg": (1, 4)}  # the peer's usual number, and ours
 DQN_RUN = "--total-timesteps 2048 --log-frequency 1024 --learning-starts 768 --start-e 0.01 --buffer-size 100000"
 SHORT_RUNS = {  # each is timed from its first log row on, by when it has begun to learn
     "qrdqn_atari": DQN_RUN,
@@ -39,7 +40,7 @@ SHORT_RUNS = {  # each is timed from its first log row on, by when it has begun 
     "sacd_rnn_pomdp": "--total-timesteps 1280 --log-frequency 1024",
 }
 Atari = Literal["speedrun", "qrdqn", "dqn", "ppo"]
-Algorithm = Literal["qrdqn", "dqn", "ppo", "ddpg"]
+Algorithm = Literal["qrdqn", "dqn", "ppo", "ddpg", "sacd", "speedrun"]
 Row = dict[str, Any]
 
 
@@ -83,52 +84,85 @@ def timed_run(script: Path, flags: str) -> Row:
 
 
 def measure(algorithm: Algorithm, peer: bool, flags: str, timed: int, untimed: int = 1024) -> Row:
-    """One run on Pong (DDPG: Pendulum) at the reference settings. Updates begin 256 steps before the timed part."""
+    """One run of the default task at the reference settings. Updates begin 256 steps before the timed part."""
     flags += f" --total-timesteps {untimed + timed} --threads {CORES}"
-    flags += f" --learning-starts {max(0, untimed - 256)}" * (algorithm != "ppo")
+    if algorithm == "ppo":  # the untimed part is one rollout
+        flags, expected = f"{flags} --num-steps {untimed // 8}", 16 * timed // untimed
+    else:
+        flags, expected = f"{flags} --learning-starts {max(0, untimed - 256)}", timed // STEPS_PER_UPDATE[algorithm]
     if peer:
         result = run(HERE / "peers.py", f"{flags} --algorithm {algorithm} --timed-steps {timed}")
     else:
-        flags += {"ppo": "", "ddpg": " --policy-frequency 1"}.get(algorithm, " --start-e 0.01")
-        script = ALGOS / f"{algorithm}_{'continuous' if algorithm == 'ddpg' else 'atari'}.py"
-        result = timed_run(script, f"{flags} --log-frequency {untimed}")
-    if result["updates"] != timed // STEPS_PER_UPDATE[algorithm]:
+        flags += {"qrdqn": " --start-e 0.01", "dqn": " --start-e 0.01", "ddpg": " --policy-frequency 1"}.get(
+            algorithm, ""
+        )
+        result = timed_run(next(ALGOS.glob(f"{algorithm}_*.py")), f"{flags} --log-frequency {untimed}")
+    if result["updates"] != expected:
         sys.exit(f"error: {algorithm} {flags} made {result['updates']} updates in {timed} steps: not comparable")
     return result
 
 
+def contenders(algorithm: Algorithm, device: str, extras: bool) -> dict[str, str]:
+    """Names and flags. Speeds are compared with the first."""
+    peers = enumerate(PEER_ENVS.get(algorithm, ()))
+    found = {f"peer {envs} envs" if i else "peer": f"--num-envs {envs}" for i, envs in peers}
+    found["ours fp32"] = "--precision fp32"
+    if device != "cpu":
+        found["ours fp32 graphs"] = "--precision fp32 --cuda-graphs"
+    if extras and algorithm == "ddpg":
+        found["ours fp32 compiled"] = "--precision fp32 --compile"
+    if extras and (device != "cpu" or torch.cpu.get_capabilities().get("avx512_bf16")):
+        found["ours bf16"] = "--precision bf16"
+    common = f" --device {device}" + " --buffer-size 100000" * (algorithm != "ppo")
+    return {name: flags + common for name, flags in found.items()}
+
+
 def throughput(
-    algorithms: tuple[Algorithm, ...] = ("qrdqn", "dqn", "ppo", "ddpg"),
+    algorithms: tuple[Algorithm, ...] = get_args(Algorithm),
     rounds: int = 3,
     steps: int = 2048,
     device: str = "cpu",
+    extras: bool = True,
+    minutes: float = math.inf,
     out: Path = RESULTS,
 ) -> None:
-    """Steps a second at the reference settings. Each round runs every contender once, for `steps` timed steps."""
-    if steps <= 0 or steps % 1024 or rounds <= 0:
-        sys.exit("error: --steps must be a positive multiple of 1024, and --rounds positive")
+    """Steps a second at the reference settings. Each round runs every contender once, for `steps` timed steps.
+
+    SAC-discrete gets an eighth of the steps, and the speedrun eight times as many. `extras` adds bf16, and DDPG
+    compiled. No run starts after `minutes`.
+    """
+    if steps <= 0 or steps % (1024 if steps > 1024 else 32) or rounds <= 0:
+        sys.exit("error: --steps must be a positive multiple of 32, and above 1024 of 1024; --rounds must be positive")
+    deadline, machine, failed = time.monotonic() + 60 * minutes, hardware(device), False
+    rows: dict[str, list[Row]] = {algorithm: [] for algorithm in algorithms}
+    for i, algorithm in itertools.product(range(rounds), algorithms):
+        timed = {"sacd": steps // 8, "speedrun": steps * 8}.get(algorithm, steps)
+        for name, flags in contenders(algorithm, device, extras).items():
+            if time.monotonic() > deadline:
+                print(f"out of time for round {i + 1} of {algorithm}, {name}")
+                continue
+            try:
+                result = measure(algorithm, name.startswith("peer"), flags, timed, min(1024, max(steps, timed)))
+            except SystemExit as error:  # the others are still worth their time
+                print(error, file=sys.stderr)
+                failed = True
+                continue
+            rows[algorithm].append({"round": i + 1, "name": name, "steps_per_second": result["steps_per_second"]})
+            write_rows(
+                out / f"{algorithm}_throughput_{device}.csv", [x | {"hardware": machine} for x in rows[algorithm]]
+            )
     for algorithm in algorithms:
-        envs = 4 if algorithm == "ddpg" else 8
-        contenders = {"peer": "--num-envs 1", f"peer {envs} envs": f"--num-envs {envs}"}
-        if algorithm == "ppo":
-            contenders = {"peer": f"--num-envs {envs}"}
-        contenders["ours fp32"] = "--precision fp32"
-        if algorithm == "ddpg":
-            contenders["ours fp32 compiled"] = "--precision fp32 --compile"
-        if device != "cpu" or torch.cpu.get_capabilities().get("avx512_bf16"):
-            contenders["ours bf16"] = "--precision bf16"
-        if device != "cpu":
-            contenders["ours fp32 graphs"] = "--precision fp32 --cuda-graphs"
-        rows = []
-        for i, (name, flags) in itertools.product(range(rounds), contenders.items()):
-            flags += f" --device {device}" + " --buffer-size 100000" * (algorithm != "ppo")
-            speed = measure(algorithm, name.startswith("peer"), flags, steps)["steps_per_second"]
-            rows.append({"round": i + 1, "name": name, "steps_per_second": speed, "hardware": hardware(device)})
-        write_rows(out / f"{algorithm}_throughput_{device}.csv", rows)
-        speeds = {name: [row["steps_per_second"] for row in rows if row["name"] == name] for name in contenders}
-        for name, values in speeds.items():
-            ratio = statistics.median(x / peer for x, peer in zip(values, speeds["peer"], strict=True))
-            print(f"{algorithm:6} {name:18} {statistics.median(values):7.1f} steps/s  {ratio:.2f}x", flush=True)
+        summarize(algorithm, rows[algorithm], next(iter(contenders(algorithm, device, extras))))
+    if failed:
+        sys.exit("error: some runs failed")
+
+
+def summarize(algorithm: str, rows: list[Row], baseline: str) -> None:
+    base = {row["round"]: row["steps_per_second"] for row in rows if row["name"] == baseline}
+    for name in dict.fromkeys(row["name"] for row in rows):
+        speeds = {row["round"]: row["steps_per_second"] for row in rows if row["name"] == name}
+        ratio = statistics.median([x / base[i] for i, x in speeds.items() if i in base] or [math.nan])
+        print(f"{algorithm:8} {name:18} {statistics.median(speeds.values()):7.1f} steps/s  {ratio:.2f}x {baseline}")
 
 
 def against(baseline: Path, scripts: tuple[str, ...] = tuple(SHORT_RUNS), rounds: int = 3, out: Path = RESULTS) -> None:
@@ -166,11 +200,12 @@ def priorities(size: int = 1_000_000, steps: int = 1024, out: Path = RESULTS) ->
         buffer = kind(args, obs.shape[1:], torch.uint8, torch.device("cpu"))
         buffer.oldest_frame.extend([1] * (size // 4))
         buffer.rows_added = len(buffer)
+        buffer.recount()
         if kind is dqn.PrioritizedReplay:
             buffer.prioritize(torch.arange(len(buffer)), torch.randn(len(buffer)))
         start = time.monotonic()
         for _ in range(steps):  # each pass stores four steps, and serves one update
-            buffer.add(dqn.Transition(obs, np.zeros(4, int), np.zeros(4), obs, no, no, no))
+            buffer.add(dqn.Transition(obs, np.zeros(4, int), np.zeros(4), obs, no, no, no), obs)
             if kind is dqn.PrioritizedReplay:
                 buffer.prioritize(buffer.draw(32, beta=0.5)[0], torch.randn(32))
         seconds.append(time.monotonic() - start)

@@ -102,7 +102,7 @@ def replay(sizes: tuple[int, ...] = (10_000, 100_000, 1_000_000), rounds: int = 
     buffers = [dqn.ReplayBuffer(args, obs.shape[1:], torch.uint8, device) for args in settings]
     for buffer in buffers:
         while buffer.rows_added < buffer.size:
-            buffer.add(dqn.Transition(obs, np.zeros(width, int), np.zeros(width), obs, no, no, no))
+            buffer.add(dqn.Transition(obs, np.zeros(width, int), np.zeros(width), obs, no, no, no), obs)
     for i, buffer in itertools.product(range(rounds), buffers):
         start = time.monotonic()
         for _ in range(1000):

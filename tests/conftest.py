@@ -6,10 +6,7 @@ from collections import defaultdict
 import pytest
 import torch
 from helpers import REFERENCES, is_atari, is_dqn, off_policy
-from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
 FAMILIES = {"atari": is_atari, "dqns": is_dqn, "off_policy": off_policy}
 
 
@@ -33,10 +30,8 @@ def script(request):
 
 
 @pytest.fixture(autouse=True)
-def scratch(tmp_path, monkeypatch, request):
+def scratch(tmp_path, monkeypatch):
     """Every test starts seeded, on one thread, in an empty folder."""
-    if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     torch.set_num_threads(1)

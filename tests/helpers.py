@@ -16,6 +16,7 @@ ROOT = Path(__file__).parent.parent
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*.py"))
 REFERENCES = [name for name in SCRIPTS if name != "speedrun_atari"]  # they take vector tasks, and have presets
 CPU = torch.device("cpu")
+SEEDED = {"derandomize": True, "deadline": None, "database": None}  # settings for Hypothesis
 STAND_IN = ROOT / "tests/tools/stand_in.py"
 
 

@@ -128,7 +128,7 @@ def pendulum_batches(count):
     envs, rng = started(ddpg, ddpg.Args(), range(4)), np.random.default_rng(0)
     buffer = ddpg.FlatReplay(400, 3, 1, CPU)
     for t in range(100):
-        buffer.add(envs.step(rng.uniform(-1, 1, (4, 1)))[0]._replace(terminated=np.full(4, t % 9 == 0)))
+        buffer.add(envs.step(rng.uniform(-1, 1, (4, 1)))[0]._replace(terminated=np.full(4, t % 9 == 0)), envs.obs)
     return [buffer.sample(256, CPU) for _ in range(count)]
 
 

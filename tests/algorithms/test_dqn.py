@@ -73,7 +73,7 @@ def add_steps(buffer, count, resets=lambda: False):
     for _ in range(count):
         obs, number = np.zeros((buffer.num_envs, 1, 1), np.float32), buffer.rows_added + np.arange(buffer.num_envs)
         end = np.full(buffer.num_envs, resets())
-        buffer.add(Transition(obs, 0 * number, number, obs, end, end & False, end))
+        buffer.add(Transition(obs, 0 * number, number, obs, end, end & False, end), obs)
 
 
 def prioritized(size, num_envs, **settings):
@@ -129,7 +129,7 @@ def test_the_loop_weights_each_row_and_feeds_its_error_back(script, train, spy):
         spy(PrioritizedReplay, "prioritize"),
     )
     train(f"{counter(script, rewards=[0, 1, 9])} --prioritized --priority-beta 0.2 --total-timesteps 80")
-    assert [samples[i][2] for i in (0, 9, 19)] == pytest.approx([0.24, 0.6, 1])
+    assert [samples[i][2].item() for i in (0, 9, 19)] == pytest.approx([0.24, 0.6, 1])
     for (q, targets, weight, _), (_, _, error) in zip(losses, updates, strict=True):
         assert torch.equal(error, targets - q) and weight.max() == 1
     assert min(weight.min() for _, _, weight, _ in losses) < 0.5

@@ -26,13 +26,13 @@ def real_batches(script, flags, count):
         buffer = script.ReplayBuffer(replace(args, buffer_size=800), envs.obs_shape, envs.dtype, CPU)
         for _ in range(100):
             envs.send(script.epsilon_greedy(agent, envs.obs, 1.0, rng))
-            buffer.add(envs.recv()[0])
+            buffer.add(envs.recv()[0], envs.obs)
         return agent, [buffer.sample(32, 1, args.gamma) for _ in range(count)]
     rollout = script.Rollout(replace(args, num_steps=100), envs.obs_shape, envs.dtype, CPU)
     for _ in range(100):
         action, log_prob, value = agent.sample(envs.obs, rng)
         envs.send(action)
-        rollout.add(envs.recv()[0], log_prob, value, np.ones(8))
+        rollout.add(torch.from_numpy(envs.obs), envs.recv()[0], log_prob, value, np.ones(8))
     batch = rollout.drain(agent)
     return agent, [script.Batch(*(x[rows] for x in batch)) for rows in torch.randint(800, (count, 32))]
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import held, replay_buffer
+from helpers import SEEDED, held, replay_buffer
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -44,7 +44,7 @@ def naive_n_step(history, t, env, n_step, gamma):
     return history[t].obs[env], history[t].action[env], reward, step.next_obs[env], discount
 
 
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture], **SEEDED)
 @given(
     plans=st.lists(EPISODES, min_size=1, max_size=3),
     size=st.integers(9, 40),
@@ -63,9 +63,9 @@ def test_every_index_equals_a_naive_store(script, plans, size, stack, n_step, re
             history[-1].truncated[:] = True
             envs = [play(plan, stack, rng) for plan in plans]
         history.append(script.Transition(*map(np.array, zip(*map(next, envs), strict=True))))
-        buffer.add(history[-1])
+        buffer.add(history[-1], history[-1].next_obs)
         steps = len(buffer) // count
-        assert min(t + 1, size // count // 2 + 1) <= steps <= size // count
+        assert min(t + 1, (size // count + 1) // 2) <= steps <= size // count
         if steps >= n_step:
             starts = range(t + 1 - steps, t + 2 - n_step)
             rows = [naive_n_step(history, start, env, n_step, 0.9) for start in starts for env in range(count)]
@@ -78,7 +78,7 @@ def test_sampling_is_uniform_over_complete_transitions(script):
     no = np.zeros(2, bool)
     for t in range(12):
         obs = np.float32([2 * t, 2 * t + 1]).reshape(2, 1, 1)
-        buffer.add(script.Transition(obs, np.zeros(2, int), np.zeros(2), obs + 2, no, no, no))
+        buffer.add(script.Transition(obs, np.zeros(2, int), np.zeros(2), obs + 2, no, no, no), obs + 2)
     values, counts = buffer.sample(60_000, 3, 0.9).obs.unique(return_counts=True)
     assert values.tolist() == [14, 15, 16, 17, 18, 19]
     assert counts.tolist() == pytest.approx([10_000] * 6, rel=0.04)

@@ -46,8 +46,8 @@ def everything(agent, episodes):
     buffer = sacd.SequenceReplay(agent.args, PARTS, CPU)
     for rows in episodes:
         for row, next_row in itertools.pairwise(rows):
-            buffer.add(stacked([row]), stacked([next_row]), [next_row is rows[-1]])
-    return buffer, buffer.locate(np.arange(len(buffer)))
+            buffer.add((stacked([row]), stacked([next_row]), np.array([next_row is rows[-1]])), stacked([next_row]))
+    return buffer, buffer.locate(torch.arange(len(buffer)))
 
 
 @pytest.fixture

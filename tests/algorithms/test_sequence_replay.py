@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import sacd_rnn_pomdp as sacd
 import torch
-from helpers import CPU, counter, stacked
+from helpers import CPU, SEEDED, counter, stacked
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from toy_envs import Counter
@@ -35,15 +35,15 @@ def play(lane, episodes, first_episode=0):
 
 def add(buffer, steps):
     before, after, ended = zip(*steps, strict=True)
-    buffer.add(stacked(before), stacked(after), ended)
+    buffer.add((stacked(before), stacked(after), np.array(ended)), stacked(after))
 
 
 def contents(buffer):
     """For each window held, its rows as lists and its mask, without the padding."""
     if not len(buffer):
         return []
-    windows = buffer.locate(np.arange(len(buffer)))
-    rows, mask = buffer.gather(windows, 20, CPU)
+    windows = buffer.locate(torch.arange(len(buffer)))
+    rows, mask = buffer.gather(windows, buffer.padded_length(), CPU)
     assert mask.sum(0).tolist() == (windows[:, 3] - windows[:, 2]).tolist()
     return [
         ({name: x[: n + 1, i].tolist() for name, x in rows.items()}, mask[:n, i].tolist())
@@ -59,13 +59,13 @@ class NaiveLane:
         self.rows, self.windows, self.episode, self.done = [], [], [], 0
 
     def add(self, step):
+        self.rows += [step.next_obs] if self.episode else [step.obs, step.next_obs]
         self.episode = [*(self.episode or [step.obs]), step.next_obs]
         if (ended := step.ended) or (len(self.episode) - 1) % self.window == 0:
             self.close(ended)
 
     def close(self, ended):
         if (steps := len(self.episode) - 1 - self.done) > 0:
-            self.rows += self.episode[self.done + 1 if self.done else 0 :]
             rows = self.episode[max(0, self.done - self.burn_in) :]
             columns = {name: [x[name].tolist() for x in rows] for name in rows[0]}
             self.windows.append(
@@ -77,7 +77,7 @@ class NaiveLane:
         return [(rows, mask) for first, rows, mask in self.windows if first >= len(self.rows) - self.size]
 
 
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture], **SEEDED)
 @given(
     lanes=st.lists(EPISODES, min_size=1, max_size=3),
     shape=st.tuples(st.integers(1, 5), st.integers(0, 6), st.integers(0, 12)),
@@ -112,25 +112,25 @@ def filled(lanes, steps, **settings):
 
 def test_every_step_is_equally_likely():
     buffer = filled([[(1, True), (7, False)], [(8, True)]], 8, window=3, burn_in=2)
-    groups = buffer.sample(20_000, np.random.default_rng(0), CPU)
+    groups = buffer.sample(20_000, 5, CPU)
     steps = torch.cat([rows["observation"][1:][mask] for rows, mask in groups])
     counts = steps.unique(dim=0, return_counts=True)[1]
     assert len(groups) > 1 and counts.tolist() == pytest.approx([20_000 / 7] * 16, rel=0.06)
 
 
 def test_a_cpu_gets_little_padding_and_a_graph_one_shape():
-    buffer, rng = filled([[(10, True)] * 9 + [(200, True)]], 290), np.random.default_rng(0)
-    groups = buffer.sample(32, rng, CPU)
-    assert [len(mask) for _, mask in groups] == [200, 10] and all(mask.all() for _, mask in groups)
-    assert [mask.shape for _, mask in buffer.sample(32, rng, CPU, length=250)] == [(250, 32)]
+    buffer = filled([[(10, True)] * 9 + [(190, True)]], 280)
+    groups = buffer.sample(32, buffer.padded_length(), CPU)
+    assert [len(mask) for _, mask in groups] == [190, 10] and all(mask.all() for _, mask in groups)
+    assert [mask.shape for _, mask in buffer.sample(32, buffer.padded_length(), torch.device("meta"))] == [(200, 32)]
 
 
 def test_sampling_reads_only_the_windows_that_it_draws():
     """Any scan would fault in, or copy, some of these 120 GB of zero-stride table."""
     buffer = filled([[(5, True)]], 5)
-    buffer.size = buffer.newest[0] = 10**10
-    buffer.windows = np.broadcast_to(buffer.windows[0, 0], (1, buffer.size, 3))
-    assert buffer.sample(4, np.random.default_rng(0), CPU)[0].mask.sum() == 20
+    buffer.size = buffer.counts[1, 0] = 10**10
+    buffer.table = buffer.table[0, 0].expand(1, buffer.size, 3)
+    assert buffer.sample(4, 5, CPU)[0].mask.sum() == 20
 
 
 def test_a_saved_replay_holds_only_what_was_filled():

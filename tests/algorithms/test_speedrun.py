@@ -93,7 +93,7 @@ def test_the_schedules_and_periods_that_the_loop_uses_across_a_resume(script, tr
     assert train("--resume run")["updates"] == 10 and len(copies) == 1 + 4  # the first shares the mean frame
     seen = [samples[step // 20] for step in (20, 80, 160, 200)]
     assert [call[2] for call in seen] == [9, 6, 2, 2]
-    assert [call[3] for call in seen] == pytest.approx([0.1125, 0.45, 0.9, 0.9])
+    assert [call[3].item() for call in seen] == pytest.approx([0.1125, 0.45, 0.9, 0.9])
     assert [rates[0], rates[-1]] == pytest.approx([0.905, 0.005])
     assert column("run", "progress", "epsilon") == pytest.approx([0.55, 0.1, 0.1, 0.1])
 

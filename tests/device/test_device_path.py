@@ -1,115 +1,22 @@
-"""Three checks that stand in for a GPU, each shown to fail on planted mistakes, and torch.compile."""
+"""Three checks that stand in for a GPU, on all that the real loop captures. Each fails on planted mistakes."""
 
-import copy
-from contextlib import nullcontext
+from collections import defaultdict
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from helpers import checkpoint, column, is_atari, is_ddpg, is_dqn, is_speedrun, main_loss, started, tiny
+from card import Card
+from helpers import SCRIPTS, checkpoint, column, is_atari, main_loss, tiny
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-
-SWITCHES = ["double", "dueling", "huber", "prioritized", "layer_norm", "center_frames", "separate_critic"]
-VARIANTS = {  # each script takes the settings that it has
-    "reference": ([4, 84, 84], {}),
-    "extras": (
-        [4, 84, 84],
-        dict.fromkeys(SWITCHES, True) | {"n_step": 3, "max_grad_norm": 1.0, "weight_decay": 0.1},
-    ),
-    "vector": ([1, 5], {"kappa": 0.0, "clip_vloss": False, "norm_adv": False}),
-    "small": ([4, 84, 84], {"hidden_sizes": (8,), "num_quantiles": 8}),
-}
-UPLOADS = (torch.ops.aten.lift_fresh.default, torch.ops.aten._to_copy.default)
-SWITCHED = {"layer_norm": True, "normalize_obs": True, "dueling": True, "huber": 1.0, "td_lambda": 0.9}
-OTHER_VARIANTS = {  # the same names, for SAC-discrete and DDPG
-    "reference": {"env_id": "toy_envs:Nested-v0"},
-    "extras": SWITCHED | {"memory": "gru", "shared_memory": True},
-    "vector": {"memory": "none", "alpha": 0.1},
-    "small": SWITCHED | {"env_id": "DelayedCatch", "env_kwargs": {"runs": 1}},
-}
+from torch.utils._pytree import tree_leaves, tree_map_only
+from variants import CASES, flags
 
 
 class Mistake(AssertionError):
     pass
-
-
-def sampler(script, args, shape, device, agent):
-    """A function that draws the arguments of one update, as the loop does."""
-    obs, no = np.ones((2, *shape), np.uint8 if len(shape) == 3 else np.float32), np.zeros(2, bool)
-    step, dtype = script.Transition(obs, np.ones(2, int), np.ones(2), obs, no, no, no), torch.from_numpy(obs).dtype
-    if not is_dqn(script):
-        rollout = script.Rollout(args, shape, dtype, device)
-        rollout.add(step, -np.ones(2), np.ones(2), ~no)
-        with mock.patch.object(agent, "act", lambda obs: (None, torch.ones(2))):
-            batch = rollout.drain(agent)
-
-        def minibatch():
-            return [next(script.epochs(args, batch, lambda rows: {"approx_kl": rows.value[0], "rows": rows}))["rows"]]
-
-        return minibatch
-    prioritized = getattr(args, "prioritized", False)
-    buffer = (script.PrioritizedReplay if prioritized else script.ReplayBuffer)(args, shape, dtype, device)
-    for _ in range(5):
-        buffer.add(step)
-
-    def draw():
-        index, weight = buffer.draw(4, 0.5)
-        buffer.prioritize(index, weight)
-        return buffer.gather(index, args.n_step, 0.9), weight
-
-    return draw if prioritized else lambda: [buffer.sample(4, args.n_step, 0.9)]
-
-
-def sequence_sampler(script, args, envs, device):
-    buffer, rng = script.SequenceReplay(args, envs.parts, device), np.random.default_rng(0)
-    for _ in range(30):
-        buffer.add(*envs.step(rng.integers(2, size=1))[0])
-    return lambda: buffer.sample(4, rng, device, length=9)
-
-
-def flat_sampler(script, device):
-    buffer = script.FlatReplay(8, 5, 3, device)
-    buffer.rows, buffer.added = torch.rand(buffer.rows.shape, device=device), 8
-    return lambda: [buffer.sample(4, device)]
-
-
-def learn(agent, inputs):
-    """All that the loop may run on one batch."""
-    return [agent.update(*inputs), *([agent.update_actor(*inputs)] if hasattr(agent, "update_actor") else [])]
-
-
-def act(agent, batch):
-    if hasattr(batch, "rows"):
-        rows = {name: x[0] for name, x in batch.rows.items()}
-        return agent.act(rows, agent.act(rows)[1])[0]
-    if hasattr(getattr(agent, "normalizer", None), "observe"):
-        agent.normalizer.observe(batch.obs)
-    return agent.act(batch.obs)
-
-
-def build(script, variant, device):
-    (shape, settings), device = VARIANTS[variant], torch.device(device)
-    sizes = {"num_minibatches": 1, "num_steps": 1, "num_envs": 2, "buffer_size": 40}
-    settings = settings | sizes if is_atari(script) else OTHER_VARIANTS[variant] | {"window": 9}
-    args = script.Args(**{name: value for name, value in settings.items() if hasattr(script.Args, name)})
-    if is_speedrun(script):
-        shape, inputs = [4, 64, 64], []
-    elif is_atari(script) or is_ddpg(script):
-        inputs = [5 if is_ddpg(script) else shape]
-    else:
-        inputs = [(envs := started(script, args, [1])).parts]
-    stub = mock.patch.multiple(torch.optim, Adam=mock.DEFAULT, AdamW=mock.DEFAULT)  # they cannot run on meta
-    with stub if device.type == "meta" else nullcontext():
-        agent = script.Agent(args, *inputs, 3, device)
-    if device.type == "meta":
-        agent.optimizer.param_groups = [{"lr": torch.ones((), device=device)}]
-    with mock.patch.object(script, "buffer_device", lambda *_: device):  # as if the buffer fitted on a GPU
-        if is_atari(script):
-            return agent, sampler(script, args, shape, device, agent)
-        return agent, flat_sampler(script, device) if is_ddpg(script) else sequence_sampler(script, args, envs, device)
 
 
 class NoHostCalls(TorchFunctionMode):
@@ -127,15 +34,13 @@ class NoHostCalls(TorchFunctionMode):
 class NoDataDependence(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         dynamic = torch.Tag.dynamic_output_shape in func.tags and func is not torch.ops.aten.index.Tensor
-        if dynamic or torch.Tag.data_dependent_output in func.tags:
+        if dynamic or torch.Tag.data_dependent_output in func.tags or func is torch.ops.aten.lift_fresh.default:
             raise Mistake(func)
         return func(*args, **kwargs or {})
 
 
 class NoCpuOperands(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if args and getattr(args[0], "shape", None) == (4, 4) and args[0].dtype == torch.int64 and func in UPLOADS:
-            return func(*args, **kwargs or {})  # the bounds of four windows, which are drawn on the host
         if any(isinstance(x, torch.Tensor) and x.is_cpu for x in tree_leaves((args, kwargs))):
             raise Mistake(func)
         return func(*args, **kwargs or {})
@@ -167,47 +72,93 @@ class Recorder(TorchDispatchMode):
         return result
 
 
-def check_no_sync(agent, sample):
-    learn(agent, inputs := sample())
-    with NoHostCalls(), NoDataDependence():
-        inputs = inputs if hasattr(inputs[0], "rows") else sample()  # windows are drawn on the host, and uploaded
-        learn(agent, inputs)
-        act(agent, inputs[0])
+class MetaReadsZeros(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name = getattr(func, "__name__", "")
+        if name in ("cpu", "__bool__") and args[0].is_meta:
+            args = [torch.zeros(args[0].shape, dtype=args[0].dtype)]
+        if name == "__setitem__" and args[0].is_cpu and getattr(args[2], "is_meta", False):
+            return None
+        return func(*args, **kwargs or {})
 
 
-def check_no_cpu_tensor(agent, sample):
-    with NoCpuOperands():
-        outputs = tree_leaves([act(agent, sample()[0]), learn(agent, sample())])
-    assert all(x.is_meta for x in outputs)
+def run_under(check, script, train, command):
+    """Trains. From a function's fourth call with the same key, when it would be captured, `check` makes the call."""
+    checked = set()
+
+    def graphed(function):
+        calls = defaultdict(int)
+
+        def call(*inputs):
+            key = function, repr(tree_map_only(torch.Tensor, torch.Tensor.size, inputs))
+            calls[key] += 1
+            if calls[key] <= 3:
+                return function(*inputs)
+            checked.add(getattr(function, "func", function).__name__)
+            return check(key, function, inputs)
+
+        return call
+
+    with mock.patch.object(script, "graphed", graphed):
+        train(f"{command} --cuda-graphs")
+    assert len(checked) == 2
 
 
-def check_replayable(agent, sample):
-    learn(agent, inputs := sample())
-    recorders = [Recorder(), Recorder()]
-    for i, recorder in enumerate(recorders):
-        if hasattr(agent.args, "anneal_lr") or hasattr(agent, "momenta"):  # what the loop does between updates
-            agent.optimizer.param_groups[0]["lr"].fill_(1e-4 / (i + 1))
-        if hasattr(agent, "sync_target"):
-            agent.sync_target()
-        with recorder:
-            learn(agent, inputs)
-    if not recorders[0].trace or recorders[0].trace != recorders[1].trace:
-        raise Mistake("two updates differ")
+def check_no_sync(script, train, command):
+    def check(key, function, inputs):
+        with NoHostCalls(), NoDataDependence():
+            return function(*inputs)
+
+    with Card().installed():
+        run_under(check, script, train, command)
 
 
-DEVICES = {check_no_sync: "cpu", check_no_cpu_tensor: "meta", check_replayable: "cpu"}
+def check_no_cpu_tensor(script, train, command):
+    def check(key, function, inputs):
+        with NoCpuOperands():
+            outputs = function(*inputs)
+        assert all(x.is_meta for x in tree_leaves(outputs) if x is not None)
+        return outputs
+
+    def optimizer(weights, lr, **_):  # fused Adam cannot run on meta
+        return mock.Mock(param_groups=[{"lr": lr}])
+
+    def with_graphs(learn, agent, buffer):
+        agent.act = script.graphed(agent.act)
+        return script.graphed(lambda *inputs: learn(agent.args, agent, buffer, *inputs))
+
+    machine = {"set_up": lambda args, *_, **__: replace(args, device="meta"), "with_graphs": with_graphs}
+    machine["buffer_device"] = lambda _, device, cure: device
+    machine["upload"] = lambda arrays, device: {name: torch.from_numpy(x).to(device) for name, x in arrays.items()}
+    with (
+        mock.patch.multiple(script, **machine),
+        mock.patch.multiple(script.Run, log=mock.DEFAULT, checkpoint=mock.DEFAULT, suspend=lambda *_: None),
+        mock.patch.multiple(torch.optim, Adam=optimizer, AdamW=optimizer),
+        MetaReadsZeros(),
+    ):
+        run_under(check, script, train, f"{command} --total-timesteps 44")
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("check", DEVICES)
-def test_the_script_passes(script, check, variant):
-    check(*build(script, variant, DEVICES[check]))
+def check_replayable(script, train, command):
+    first = {}
+
+    def check(key, function, inputs):
+        recorder = Recorder()
+        with recorder:  # the inputs count as the graph's own memory, as `graphed` copies them there
+            outputs = function(*tree_map_only(torch.Tensor, torch.clone, inputs))
+        trace = recorder.trace[sum(isinstance(x, torch.Tensor) for x in tree_leaves(inputs)) :]
+        if not trace or trace != first.setdefault(key, (trace, recorder))[0]:
+            raise Mistake("two calls differ")
+        return outputs
+
+    with Card().installed():
+        run_under(check, script, train, command)
 
 
-@pytest.mark.scripts("speedrun_atari")
-@pytest.mark.parametrize("check", DEVICES)
-def test_the_speedrun_passes(script, check):
-    check(*build(script, "reference", DEVICES[check]))
+@pytest.mark.parametrize(("script", "variant"), CASES, indirect=["script"])
+@pytest.mark.parametrize("check", [check_no_sync, check_no_cpu_tensor, check_replayable])
+def test_the_script_passes(script, train, check, variant):
+    check(script, train, flags(script, variant))
 
 
 def python_schedule(agent, loss):
@@ -215,11 +166,18 @@ def python_schedule(agent, loss):
     return loss * agent.calls
 
 
+def assigned_number(agent, loss):
+    loss.new_ones(2)[torch.arange(1, device=loss.device)] = 0  # the 0 is uploaded
+    return loss
+
+
 def rebound_state(agent, loss):
     agent.average = getattr(agent, "average", loss.detach()) + loss.detach()
     return loss
 
 
+@pytest.mark.parametrize("method", ["loss", "act"])
+@pytest.mark.scripts("ppo_atari")
 @pytest.mark.parametrize(
     ("check", "mistake"),
     [
@@ -230,33 +188,98 @@ def rebound_state(agent, loss):
         (check_no_sync, lambda agent, loss: loss[None][[0]].sum()),
         (check_no_sync, lambda agent, loss: loss[None][loss[None] > 0].sum()),
         (check_no_sync, lambda agent, loss: loss * loss[None].nonzero().sum()),
+        (check_no_sync, assigned_number),
         (check_no_cpu_tensor, lambda agent, loss: loss * torch.ones(())),
         (check_no_cpu_tensor, lambda agent, loss: loss[None][torch.arange(1)].sum()),
         (check_replayable, python_schedule),
         (check_replayable, rebound_state),
     ],
 )
-def test_a_planted_mistake_fails(script, check, mistake):
-    agent, sample = build(script, "vector", DEVICES[check])
-    honest = agent.loss
+def test_a_planted_mistake_fails(script, train, monkeypatch, check, mistake, method):
+    honest = getattr(script.Agent, method)
 
-    def planted(*inputs):
-        loss, *rest = honest(*inputs)
-        return mistake(agent, loss), *rest
+    def planted(agent, inputs):
+        first, second = honest(agent, inputs)
+        return first + 0 * mistake(agent, first.sum()), second
 
-    agent.loss = planted
+    monkeypatch.setattr(script.Agent, method, planted)
     with pytest.raises(Mistake):
-        check(agent, sample)
+        check(script, train, flags(script))
 
 
-def test_tensordict_accepts_the_update(script):
-    """Without CUDA the module calls through, which checks only the signature."""
-    from tensordict.nn import CudaGraphModule
+@pytest.mark.parametrize(
+    ("check", "mistake"),
+    [
+        (check_no_sync, lambda agent, loss: loss * loss.item()),
+        (check_no_cpu_tensor, lambda agent, loss: loss * torch.ones(())),
+        (check_replayable, python_schedule),
+    ],
+)
+@pytest.mark.scripts(*SCRIPTS)
+def test_each_check_reaches_each_scripts_loss(script, train, monkeypatch, check, mistake):
+    honest = script.Agent.loss
 
-    agent, sample = build(script, "vector", "cpu")
-    inputs = sample()
-    expected = copy.deepcopy(agent).update(*inputs)
-    torch.testing.assert_close(CudaGraphModule(agent.update, warmup=5)(*inputs), expected)
+    def planted(agent, *inputs):
+        loss, rest = honest(agent, *inputs)
+        return mistake(agent, loss), rest
+
+    monkeypatch.setattr(script.Agent, "loss", planted)
+    with pytest.raises(Mistake):
+        check(script, train, flags(script))
+
+
+@pytest.mark.parametrize(
+    ("check", "draw"),
+    [
+        (check_no_sync, lambda buffer: torch.randint(int(buffer.held), (4,), device=buffer.device)),
+        (check_no_cpu_tensor, lambda buffer: torch.zeros(4, dtype=torch.int64).to(buffer.device)),
+        (check_replayable, lambda buffer: torch.randint(len(buffer), (4,), device=buffer.device)),
+    ],
+)
+@pytest.mark.scripts("qrdqn_atari")
+def test_a_mistake_planted_in_the_sampling_fails(script, train, monkeypatch, check, draw):
+    monkeypatch.setattr(script.ReplayBuffer, "sample", lambda self, _, *rest: self.gather(draw(self), *rest))
+    with pytest.raises(Mistake):
+        check(script, train, flags(script))
+
+
+@pytest.mark.parametrize(("script", "variant"), CASES, indirect=["script"])
+def test_a_step_makes_one_pinned_upload_and_one_download(script, train, variant, card, monkeypatch):
+    record_step, steps = script.Run.record_step, []
+
+    def listed(self, episodes, **schedules):
+        record_step(self, episodes, **schedules)
+        steps.append(card.transfers.copy())
+        card.transfers.clear()
+
+    monkeypatch.setattr(script.Run, "record_step", listed)
+    train(
+        f"{flags(script, variant)} --cuda-graphs --log-frequency 1000" + " --num-steps 99" * hasattr(script, "Rollout")
+    )
+    assert steps[1:-1] == [["download", "pinned upload"]] * (len(steps) - 2) and len(steps) >= 30
+
+
+@pytest.mark.once
+def test_an_upload_keeps_each_arrays_type_shape_and_values(script, card):
+    arrays = {"odd": np.uint8([1, 2, 3]), "flags": np.array([True, False]), "strided": np.arange(12.0).reshape(3, 4).T}
+    arrays |= {"short": np.int16([[-7]]), "column": np.float32([[1, 2], [3, 4]])[:, 1]}
+    sent = script.upload(arrays, torch.device("cuda"))
+    assert card.transfers == ["pinned upload"] and {x.device.type for x in sent.values()} == {"cuda"}
+    torch.testing.assert_close(
+        {name: x.cpu() for name, x in sent.items()}, tree_map_only(np.ndarray, torch.tensor, arrays)
+    )
+
+
+@pytest.mark.once
+def test_a_graph_is_replayed_for_each_shape_and_python_value_without_running_python(script, card):
+    calls, total = [], torch.zeros((), device="cuda")
+    add = script.graphed(lambda x, factor: calls.append(factor) or total.add_(x.sum() * factor) + 0)
+    cases = [(1, 1), (1, 10), (2, 10)] * 6
+    results = [add(torch.full((size,), i, device="cuda"), factor) for i, (size, factor) in enumerate(cases)]
+    assert [x.item() for x in results] == np.cumsum(
+        [i * size * factor for i, (size, factor) in enumerate(cases)]
+    ).tolist()
+    assert len(calls) == 3 * 4
 
 
 def test_a_compiled_run_matches_and_loads_without_compiling(script, train, spy):

@@ -1,55 +1,163 @@
-"""The checks that need a real CUDA device."""
+"""The checks for a CUDA device. `make gpu` runs them."""
 
 import json
+import warnings
+from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
-from helpers import column, is_dqn, main_loss, start, tiny, tiny_atari
+import torch
+from helpers import CPU, SCRIPTS, checkpoint, column, main_loss, start
+from torch.nn.utils import parameters_to_vector
+from variants import CASES, flags
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.mark.scripts("ddpg_continuous", "sacd_rnn_pomdp")
-@pytest.mark.parametrize("extra", ["", "--compile"])
-@pytest.mark.parametrize("preset", ["reference", "fast"])
-def test_graphs_match_eager_outside_atari(script, train, preset, extra):
-    flags = f"{tiny(script)} --preset {preset} --device cuda --total-timesteps 200 --log-frequency 40"
-    train(f"{flags} --run-dir eager")
-    train(f"{flags} --run-dir graphs --cuda-graphs {extra}")
-    graphs, eager = (column(name, "progress", main_loss(script)) for name in ("graphs", "eager"))
-    assert graphs == pytest.approx(eager, rel=1e-2)
+pytestmark = [pytest.mark.gpu, pytest.mark.scripts(*SCRIPTS)]
+every_variant = pytest.mark.parametrize(("script", "variant"), CASES, indirect=["script"])
 
 
-@pytest.mark.atari
-@pytest.mark.parametrize("extra", ["", "--compile"])
-@pytest.mark.parametrize(
-    ("task", "variant"), [(tiny, ""), (tiny_atari, ""), (tiny_atari, "--layer-norm --center-frames")]
-)
-def test_graphs_match_eager(script, train, task, variant, extra):
-    flags = f"{task(script)} {variant} --device cuda --total-timesteps 200 --log-frequency 40"
-    flags += " --anneal-lr --learning-rate 1e-3" + " --end-e 1 --target-network-frequency 50" * is_dqn(script)
-    flags += " --prioritized" * bool(variant and hasattr(script, "PrioritizedReplay"))
-    train(f"{flags} --run-dir eager")
-    train(f"{flags} --run-dir graphs --cuda-graphs {extra}")
-    graphs, eager = (column(name, "progress", main_loss(script)) for name in ("graphs", "eager"))
-    assert graphs == pytest.approx(eager, rel=1e-2)
+@pytest.fixture
+def compare(script, train, spy, monkeypatch):
+    """Trains without graphs and with them, and holds the losses and the weights to a share of their movement."""
+    starts, with_graphs = [], script.with_graphs
+
+    def note_start(learn, agent, buffer):
+        starts.append({name: x.detach().cpu() for name, x in agent.online.named_parameters()})
+        return with_graphs(learn, agent, buffer)
+
+    monkeypatch.setattr(script, "with_graphs", note_start)
+
+    def run(common, extra="", tolerance=1e-3):
+        replays = spy(torch.cuda.CUDAGraph, "replay")
+        updates = train(f"{common} --run-dir eager")["updates"]
+        assert not replays and train(f"{common} --cuda-graphs {extra} --run-dir graphs")["updates"] == updates
+        assert len({graph for (graph,) in replays}) >= 2  # acting and learning
+        graphs, eager = (column(name, "progress", main_loss(script)) for name in ("graphs", "eager"))
+        assert graphs == pytest.approx(eager, rel=tolerance)
+        start, eager, graphs = (
+            torch.cat([weights[name].flatten() for name in starts[0]])
+            for weights in (starts[0], *(checkpoint(run)["agent"]["online"] for run in ("eager", "graphs")))
+        )
+        assert (graphs - eager).norm() < tolerance * (eager - start).norm()
+
+    return run
 
 
-@pytest.mark.parametrize(("first", "second"), [("cuda", "cuda --cuda-graphs"), ("cuda", "cpu"), ("cpu", "cuda")])
+@every_variant
+def test_graphs_equal_eager(script, variant, compare):
+    compare(flags(script, variant))
+
+
+@pytest.mark.scripts("sacd_rnn_pomdp")
+def test_evaluating_through_the_same_graph_leaves_the_players_memory_alone(script, compare):
+    compare(flags(script), "--eval-episodes 1 --eval-frequency 7")
+
+
+@pytest.mark.scripts("qrdqn_atari")
+def test_graphs_equal_eager_in_bf16(script, compare):
+    compare(f"{flags(script, 'extras')} --precision bf16", tolerance=1e-2)
+
+
+def test_a_buffer_in_main_memory_works_with_graphs(script, compare, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, 2**30))
+    assert script.buffer_device(0, torch.device("cuda"), "") == CPU
+    compare(flags(script) + " --prioritized" * hasattr(script, "PrioritizedReplay"))
+
+
+@pytest.fixture
+def captured(script, train, monkeypatch, spy):
+    """The agent of a run with graphs, and `update()`, which replays the run's last graph for learning."""
+    found, with_graphs = SimpleNamespace(), script.with_graphs
+
+    def keep(learn, agent, buffer):
+        found.agent, found.learn = agent, with_graphs(learn, agent, buffer)
+        return lambda *inputs: vars(found).update(inputs=inputs) or found.learn(*inputs)
+
+    def update():
+        replays.clear()
+        inputs = [torch.randperm(5, device="cuda")[:3]] if hasattr(script, "Rollout") else found.inputs
+        metrics = found.learn(*inputs)
+        assert len(replays) == 1
+        return {name: x.mean().item() for name, x in (metrics[0] if isinstance(metrics, list) else metrics).items()}
+
+    monkeypatch.setattr(script, "with_graphs", keep)
+    replays = spy(torch.cuda.CUDAGraph, "replay")
+    train(f"{flags(script)} --cuda-graphs --learning-rate 1e-30")
+    return found.agent, update
+
+
+def test_successive_batches_differ(script, captured):
+    _, update = captured
+    torch.manual_seed(1)
+    losses = [update()[main_loss(script)] for _ in range(6)]
+    torch.manual_seed(1)
+    assert len(set(losses)) >= 3 and update()[main_loss(script)] == pytest.approx(losses[0])  # so the weights stood
+
+
+@pytest.mark.scripts(*(name for name in SCRIPTS if name != "ddpg_continuous"))  # its rate is constant
+def test_a_changed_learning_rate_takes_effect(captured):
+    (agent, update), moves = captured, []
+    for rate in (0, 0.01, 0):
+        before = parameters_to_vector(x.contiguous() for x in agent.online.parameters())
+        agent.optimizer.param_groups[0]["lr"].fill_(rate)
+        update()
+        moves.append((parameters_to_vector(x.contiguous() for x in agent.online.parameters()) - before).abs().max())
+    assert moves[0] == moves[2] == 0 and 0.001 < moves[1] < 0.1
+
+
+@pytest.mark.scripts("sacd_rnn_pomdp")
+def test_a_changed_temperature_takes_effect(captured):
+    (agent, update), logs = captured, []
+    for alpha in (1.0, 3.0):
+        agent.online.log_alpha.data.fill_(alpha).log_()
+        torch.manual_seed(1)
+        logs.append(update())
+    assert logs[0]["actor_loss"] - logs[1]["actor_loss"] == pytest.approx(2 * logs[0]["entropy"], rel=1e-3)
+
+
+@pytest.mark.parametrize("graphs", ["--no-cuda-graphs", "--cuda-graphs"])
+def test_a_step_waits_for_the_gpu_once(script, train, monkeypatch, graphs):
+    record_step, waits = script.Run.record_step, []
+
+    def counted(self, episodes, **schedules):
+        record_step(self, episodes, **schedules)
+        waits.append(sum("synchronizing" in str(warning.message) for warning in caught))
+
+    monkeypatch.setattr(script.Run, "record_step", counted)
+    extra = " --prioritized" * hasattr(script, "PrioritizedReplay") + " --num-steps 99" * hasattr(script, "Rollout")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            train(f"{flags(script)} {extra} {graphs} --log-frequency 1000")
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert {after - before for before, after in pairwise(waits[-7:-1])} == {1}
+
+
+@pytest.mark.once
+def test_the_gpus_time_counts_as_learning_though_the_host_does_not_wait(script, train, monkeypatch):
+    update = script.Agent.update
+    monkeypatch.setattr(script.Agent, "update", lambda *inputs: torch.cuda._sleep(10**8) or update(*inputs))
+    train(f"{flags(script)} --run-dir run")
+    assert column("run", "progress", "learn_share")[-1] > 0.8
+
+
+@pytest.mark.parametrize(("first", "second"), [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")])
 def test_a_run_resumes_across_devices(script, train, interrupted, first, second):
-    interrupted(f"{tiny(script)} --device {first} --total-timesteps 200 --run-dir run", 100)
-    assert train(f"--resume run --device {second}")["updates"] == 50
+    machine = {"cuda": "--device cuda --cuda-graphs", "cpu": "--device cpu --no-cuda-graphs"}
+    interrupted(f"{flags(script)} {machine[first]} --run-dir run", 30)
+    half = checkpoint("run")
+    result = train(f"--resume run {machine[second]}")
+    steps = [state["step"].item() for state in checkpoint("run")["agent"]["optimizer"]["state"].values()]
+    assert result["steps"] == 60 and max(steps) == result["updates"] == (24 if hasattr(script, "Rollout") else 15)
+    assert 0 < half["counters"]["updates"] < result["updates"]
 
 
-def test_a_cuda_checkpoint_evaluates_without_a_gpu(script, train):
-    train(f"{tiny(script)} --device cuda --cuda-graphs --total-timesteps 100 --run-dir run")
-    out, _ = start(script, ["--evaluate", "run"], env={"CUDA_VISIBLE_DEVICES": ""}).communicate()
-    assert len(json.loads(out)["eval_returns"]) == 10
+@pytest.mark.once
+def test_a_cuda_checkpoint_evaluates_where_there_is_no_gpu(script, train):
+    train(f"{flags(script)} --cuda-graphs --run-dir run")
+    out, err = start(script, ["--evaluate", "run"], env={"CUDA_VISIBLE_DEVICES": ""}).communicate()
+    assert len(json.loads(out or "{}").get("eval_returns", [])) == 10, err
 
 
-@pytest.mark.scripts("speedrun_atari")
-def test_the_speedruns_graphs_match_eager(script, train):
-    flags = f"{tiny_atari(script)} --device cuda --total-timesteps 200 --log-frequency 40 --end-e 1"
-    train(f"{flags} --run-dir eager")
-    train(f"{flags} --run-dir graphs --cuda-graphs")
-    graphs, eager = (column(name, "progress", "td_loss") for name in ("graphs", "eager"))
-    assert graphs == pytest.approx(eager, rel=1e-2)
+def test_compiled_graphs_equal_eager(script, compare):
+    compare(flags(script), "--compile", tolerance=3e-2)

@@ -71,7 +71,7 @@ def test_the_replay_returns_the_emulators_stacks(script, train, spy, backend):
     flags = """--env-id BreakoutNoFrameskip-v4 --env-kwargs '{"max_num_frames_per_episode": 402}' --num-envs 2"""
     flags += " --total-timesteps 500 --learning-starts 500 --buffer-size 400"
     train(f"{tiny_atari(script)} {flags} --env-backend {backend}")
-    batch, steps = held(adds[0][0]), [t for _, t in adds]
+    batch, steps = held(adds[0][0]), [t for _, t, _ in adds]
     assert any(t.truncated.any() for t in steps) and any((t.terminated & ~t.reset).any() for t in steps)
     for name in ("obs", "next_obs", "action"):
         np.testing.assert_array_equal(getattr(batch, name), np.concatenate([getattr(t, name) for t in steps])[-400:])

@@ -64,7 +64,7 @@ def test_a_partial_view_keeps_the_right_numbers(env_id, whole, kept, limit):
     for env in (ours, theirs):
         env.reset(seed=1)
     assert ours.step(1)[0].tolist() == theirs.step(1)[0][kept].tolist()
-    assert sacd.Environments(sacd.Args(env_id=env_id)).limit == limit
+    assert sacd.Environments(sacd.Args(env_id=env_id), evaluation=True).make().spec.max_episode_steps == limit
 
 
 @pytest.mark.parametrize("flags", ["", "--memory none", "--preset fast"])

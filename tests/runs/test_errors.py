@@ -6,11 +6,12 @@ import os
 import shlex
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, REFERENCES, checkpoint, counter, is_ddpg, is_dqn, start, tiny
+from helpers import REFERENCES, checkpoint, counter, is_atari, is_ddpg, is_dqn, start, tiny
 from toy_envs import Counter
 
 
@@ -48,6 +49,7 @@ def refused(script, monkeypatch, capsys):
         ("--total-timesteps 1.5", "whole number"),
         ("--preset quick", "fast"),
         ("--learnin-rate 1", "--learning-rate"),
+        ("--device abacus", "cannot use abacus"),
         ("--device cpu --cuda-graphs", "no CUDA device"),
         ("--resume nowhere", "nowhere/checkpoint.pt"),
         ("--evaluate nowhere", "nowhere/checkpoint.pt"),
@@ -157,23 +159,16 @@ def test_the_refusal_names_both_sizes(script, refused, monkeypatch):
     refused("--device cpu" if is_dqn(script) else "--device cpu --num-steps 25000", "6.6 GiB", "4.0 GiB")
 
 
-@pytest.mark.scripts("ppo_atari")
-def test_a_cuda_graph_needs_equal_minibatches(script):
-    with pytest.raises(script.UsageError, match="divide them"):
-        script.Rollout(script.Args(num_minibatches=3, cuda_graphs=True), [1, 2], torch.float32, CPU)
-
-
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
         ("""--env-kwargs '{"colour": 1}'""", "colour"),
-        ("--device abacus", "abacus"),
         ("--run-dir file/below", "file/below"),
     ],
 )
 def test_what_a_library_refuses_leaves_no_folder(script, train, flags, phrase):
     Path("file").touch()
-    with pytest.raises((TypeError, RuntimeError, AssertionError, OSError), match=phrase):
+    with pytest.raises((TypeError, OSError), match=phrase):
         train(f"{tiny(script)} {flags}")
     assert list(Path().iterdir()) == [Path("file")]
 
@@ -255,9 +250,21 @@ def test_a_real_process_prints_nothing_else(script, flags):
     assert (process.returncode, out, err.count("\n"), err[:6]) == (1, "", 1, "error:")
 
 
-def test_a_missing_gpu_points_to_the_cpu(refused, monkeypatch):
+def test_a_missing_gpu_points_to_the_cpu(refused):
+    refused("--device cuda:99", "cuda:99", "--device cpu")
+
+
+def test_a_card_that_pytorch_lists_but_cannot_use_points_to_the_cpu(refused, monkeypatch):
+    error = RuntimeError("CUDA error: no kernel image is available for execution on the device\nSearch for...")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=error))
+    refused("", "cannot use cuda", "no kernel image", "--device cpu")
+
+
+def test_auto_never_picks_mps(script, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    refused("--device cuda", "--device cpu")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert script.set_up(script.Args(threads=1), *[False] * is_atari(script)).device == "cpu"
 
 
 @pytest.mark.dqns

@@ -1,6 +1,8 @@
 """The benchmark programs run, and refuse a comparison of unequal work. No test here looks at a time."""
 
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import cartpole_peer
 import dqn_atari
@@ -19,17 +21,6 @@ from helpers import counter, tiny_atari
 def one_core(monkeypatch):
     monkeypatch.setattr(speed, "CORES", 1)
     monkeypatch.setattr(pomdp, "CORES", 1)
-
-
-@pytest.mark.parametrize("algorithm", ["qrdqn", "dqn"])
-def test_a_peer_makes_the_reference_number_of_updates(algorithm):
-    flags = "--device cpu --num-envs 8 --buffer-size 500"
-    assert speed.measure(algorithm, True, flags, timed=16, untimed=8)["updates"] == 4
-
-
-@pytest.mark.parametrize("peer", [False, True])
-def test_ddpg_and_its_peer_update_at_every_step(peer):
-    assert speed.measure("ddpg", peer, "--device cpu --num-envs 1", timed=8, untimed=8)["updates"] == 8
 
 
 def test_a_lucky_evaluation_does_not_count_as_solved():
@@ -71,6 +62,22 @@ def test_the_ratio_is_the_median_of_each_rounds(monkeypatch, capsys):
     speed.throughput(("ppo",), out=Path())
     assert "200.0 steps/s  2.00x" in capsys.readouterr().out
     assert [row["name"] for row in speed.read_rows(Path("ppo_throughput_cpu.csv"))] == ["peer", "ours fp32"] * 3
+
+
+def test_a_failed_contender_and_the_deadline_lose_no_result(monkeypatch, capsys):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+
+    def measure(algorithm, peer, *_):
+        clock.now += 60
+        return sys.exit("error: no peer") if peer else {"steps_per_second": clock.now}
+
+    monkeypatch.setattr(speed, "time", clock)
+    monkeypatch.setattr(speed, "measure", measure)
+    with pytest.raises(SystemExit, match="some runs failed"):
+        speed.throughput(("ppo", "sacd"), extras=False, minutes=4.5, out=Path())
+    for name, speeds in {"ppo": ["120", "300"], "sacd": ["180"]}.items():
+        assert [row["steps_per_second"] for row in speed.read_rows(Path(f"{name}_throughput_cpu.csv"))] == speeds
+    assert "out of time for round 2 of sacd" in capsys.readouterr().out
 
 
 def test_a_run_that_does_not_win_is_reported_as_it_ended():

@@ -95,6 +95,7 @@ SHARED = [  # scripts, and the definitions that they keep word for word
         SCRIPTS,
         "Run UsageError atomic load number buffer_device env_seeds main FORMAT SOURCE Size Count Share Json Free",
     ),
+    (SCRIPTS, "upload with_graphs graphed"),
     ([*DQNS, "ppo_atari", "speedrun_atari"], "Transition of_action"),
     (["ppo_atari", "speedrun_atari"], "set_up"),
     ([*DQNS, "ppo_atari"], "Environments make_env atari_rules Body Encoder parse_args"),

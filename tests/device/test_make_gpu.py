@@ -1,0 +1,78 @@
+"""`make gpu` is rehearsed whole, so that no minute on a card is lost to a typo."""
+
+import importlib
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import get_args
+from unittest import mock
+
+import learning
+import pytest
+import speed
+import torch
+from helpers import ROOT, checkpoint
+
+
+def make_gpu(*words):
+    """On one core, with this Python, and without installing anything."""
+    command = ["make", "gpu", "-o", ".venv/requirements-gpu.installed", f"BIN={Path(sys.executable).parent}", *words]
+    core = {max(os.sched_getaffinity(0))}
+    options = {"cwd": ROOT, "text": True, "capture_output": True, "preexec_fn": lambda: os.sched_setaffinity(0, core)}
+    done = subprocess.run(command, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_rehearsal_writes_every_result_and_its_runs_go_on(tmp_path):
+    make_gpu("DEVICE=cpu", f"RESULTS={tmp_path}")
+    for name, least in {"gpu_tests": 60, "gpu_compiled": 6}.items():
+        rows = speed.read_rows(Path(f"{name}.csv"))
+        assert len(rows) >= least and {(row["outcome"], row["hardware"]) for row in rows} == {("passed", "no GPU")}
+    for name in get_args(speed.Algorithm):
+        rows = speed.read_rows(Path(f"{name}_throughput_cpu.csv"))
+        assert [row["name"] for row in rows] == list(speed.contenders(name, "cpu", extras=False))
+    assert [row["script"] for row in speed.read_rows(Path("pong_learning_cpu.csv"))] == ["qrdqn", "dqn", "ppo"]
+    assert all(Path(f"{name}_cpu/replay.pt").exists() for name in ("qrdqn", "dqn", "ppo"))
+    first = checkpoint("dqn_cpu")["counters"]["step"]
+    with mock.patch("signal.signal"):
+        learning.main("cpu", 0.03, ("dqn",), Path(), Path())
+    assert 0 < first < checkpoint("dqn_cpu")["counters"]["step"] and Path("dqn_cpu/config.first.json").exists()
+
+
+def test_the_commands_for_a_card_run_with_graphs_and_record_its_name(card, monkeypatch):
+    """These are the flags that the rehearsal cannot use."""
+    seen = []
+
+    def timed_run(script, flags):
+        args = importlib.import_module(script.stem).parse_args(flags.split())
+        seen.append((script.stem, args.device, args.cuda_graphs))
+        steps = args.total_timesteps - 1024
+        return {"steps_per_second": 1, "updates": steps // speed.STEPS_PER_UPDATE.get(script.stem.split("_")[0], 64)}
+
+    def start(name, folder, flags):
+        timed_run(speed.ALGOS / f"{name}_atari.py", flags)
+        return mock.MagicMock(**{"__enter__.return_value.returncode": 0})
+
+    monkeypatch.setattr(speed, "PEER_ENVS", {})
+    monkeypatch.setattr(speed, "timed_run", timed_run)
+    monkeypatch.setattr(learning, "start", start)
+    monkeypatch.setattr("signal.signal", mock.Mock())
+    commands = [shlex.split(line) for line in make_gpu("--dry-run", "--silent", "RESULTS=.").splitlines()]
+    speed.tyro.cli(speed.throughput, args=[*commands[1][3:], "--rounds", "1"])
+    speed.tyro.cli(learning.main, args=commands[2][2:])
+    scripts = [next(speed.ALGOS.glob(f"{name}_*.py")).stem for name in get_args(speed.Algorithm)]
+    assert seen[:12] == [(name, "cuda", graphs) for name in scripts for graphs in (False, True)]
+    assert seen[12:] == [(name, "cuda", True) for name in scripts[:3]]
+    results = list(Path().glob("*_cuda.csv"))
+    assert len(results) == 7 and all(speed.read_rows(x)[0]["hardware"].startswith("simulated with") for x in results)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a card")
+def test_without_a_card_it_stops_at_once_and_keeps_earlier_results(tmp_path):
+    Path("gpu_tests.csv").write_text("earlier")
+    with pytest.raises(AssertionError, match="finds no CUDA device"):
+        make_gpu(f"RESULTS={tmp_path}")
+    assert Path("gpu_tests.csv").read_text() == "earlier"

@@ -1,0 +1,31 @@
+"""Short runs on `cuda` that between them take every branch that a CUDA graph can hold."""
+
+from helpers import is_dqn, off_policy, tiny, tiny_atari
+
+FRAMES = "--env-id BreakoutNoFrameskip-v4 --num-envs 2"
+EXTRAS = f"{FRAMES} --frame-size 24 --layer-norm --center-frames --anneal-lr"
+DQNS = f"{EXTRAS} --double --dueling --n-step 3 --gradient-steps 2"
+VARIANTS = {
+    "dqn_atari": {
+        "plain": "--no-huber --max-grad-norm None",
+        "extras": f"{DQNS} --prioritized --huber --max-grad-norm 1",
+    },
+    "qrdqn_atari": {"plain": "--kappa 0", "extras": DQNS},
+    "speedrun_atari": {"plain": f"{FRAMES} --start-n-step 3 --n-step 2 --horizon-steps 48"},
+    "ppo_atari": {"plain": "--no-norm-adv --num-steps 5 --num-minibatches 2", "extras": f"{EXTRAS} --target-kl 1"},
+    "ddpg_continuous": {"plain": "", "extras": "--normalize-obs --layer-norm --num-envs 2 --train-frequency 3"},
+    "sacd_rnn_pomdp": {
+        "plain": "--env-id toy_envs:Nested-v0 --window 5",
+        "extras": """--preset fast --env-id DelayedCatch --env-kwargs '{"runs": 1}' --memory gru --window 4""",
+        "none": "--memory none --alpha 0.1 --huber 1",
+    },
+}
+CASES = [(script, variant) for script, variants in VARIANTS.items() for variant in variants]
+
+
+def flags(script, variant="plain"):
+    """The replay wraps around, and the target is copied, after the graphs have been captured."""
+    own = VARIANTS[script.__name__][variant]
+    common = "--device cuda --total-timesteps 60 --log-frequency 30" + " --buffer-size 40" * off_policy(script)
+    common += " --target-network-frequency 14" * is_dqn(script)
+    return f"{(tiny_atari if FRAMES in own else tiny)(script)} {common} {own}"
