@@ -170,7 +170,7 @@ def replay(steps: int = 20_000, out: Path = RESULTS) -> None:
         envs = sacd.Environments(args)
         buffer = sacd.SequenceReplay(args, envs.parts, torch.device("cpu"))
         with envs.start(np.ones(1, int)):
-            for _ in range(steps):
+            while buffer.rows_added[0] < steps or envs.lengths[0]:  # up to the end of an episode
                 buffer.add(envs.step(rng.integers(envs.num_actions, size=1))[0], envs.obs)
         *_, burn_in, length = buffer.locate(torch.arange(len(buffer))).numpy().T
         observation = sum(x[0, 0].nbytes for name, x in buffer.data.items() if name.startswith("observation"))

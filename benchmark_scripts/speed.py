@@ -104,7 +104,7 @@ def measure(algorithm: Algorithm, peer: bool, flags: str, timed: int, untimed: i
 
 def contenders(algorithm: Algorithm, device: str, extras: bool) -> dict[str, str]:
     """Names and flags. Speeds are compared with the first."""
-    peers = enumerate(PEER_ENVS.get(algorithm, ()))
+    peers = enumerate(PEER_ENVS.get(algorithm, ())[: 2 if extras or device != "cpu" else 1])
     found = {f"peer {envs} envs" if i else "peer": f"--num-envs {envs}" for i, envs in peers}
     found["ours fp32"] = "--precision fp32"
     if device != "cpu":
@@ -128,8 +128,8 @@ def throughput(
 ) -> None:
     """Steps a second at the reference settings. Each round runs every contender once, for `steps` timed steps.
 
-    SAC-discrete gets an eighth of the steps, and the speedrun eight times as many. `extras` adds bf16, and DDPG
-    compiled. No run starts after `minutes`.
+    SAC-discrete gets an eighth of the steps, and the speedrun eight times as many. `extras` adds bf16, DDPG
+    compiled, and on a CPU the peer with our number of environments. No run starts after `minutes`.
     """
     if steps <= 0 or steps % (1024 if steps > 1024 else 32) or rounds <= 0:
         sys.exit("error: --steps must be a positive multiple of 32, and above 1024 of 1024; --rounds must be positive")

@@ -1,3 +1,4 @@
+import gc
 import importlib
 import shlex
 import signal
@@ -22,6 +23,10 @@ def pytest_generate_tests(metafunc):
         if metafunc.definition.get_closest_marker("once"):
             names = [max(names, key=lambda name: is_atari(importlib.import_module(name)))]
         metafunc.parametrize("script", names, indirect=True)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of PyTorch's objects again
 
 
 @pytest.fixture

@@ -61,7 +61,7 @@ FAULTS = [
     Fault("a target never moved", SAC,
           "self.critics[1], self.args.tau)", "self.critics[1], 0.0)", "the_target_follows_by_tau"),
     Fault("a stuck epsilon", DQNS,
-          "envs.obs, epsilon, run.rng))", "envs.obs, args.start_e, run.rng))", "epsilon_falls_linearly"),
+          "obs, epsilon, run.rng))", "obs, args.start_e, run.rng))", "epsilon_falls_linearly"),
     Fault("a stuck learning rate", f"{ATARI} {SAC}",
           '["lr"].fill_(learning_rate)', '["lr"].fill_(args.learning_rate)', "the_learning_rate_that_adam_sees"),
     Fault("gradients never cleared", DQNS,
@@ -89,6 +89,16 @@ FAULTS = [
     Fault("symmetric bounds assumed", DDPG,
           "low + (action.reshape(low.shape) + 1) / 2 * (high - low)", "action.reshape(low.shape) * high",
           "noise_is_scaled_to_the_bounds"),
+    Fault("a graph that samples only its first rows", BOTH_DQNS,
+          "complete = self.held -", "complete = len(self) -", "the_script_passes"),
+    Fault("a graph that samples only its first rows", DDPG,
+          "% self.held)", "% len(self))", "the_script_passes"),
+    Fault("a graph that never sees new inputs", "dqn_atari",
+          "old.copy_(new)", "pass", "a_graph_is_replayed"),
+    Fault("a graph whose results are overwritten", "dqn_atari",
+          "return tree_map_only(Tensor, torch.clone, result)", "return result", "a_graph_is_replayed"),
+    Fault("a blocking upload", SAC,
+          "non_blocking=True", "non_blocking=False", "one_pinned_upload"),
 ]
 # fmt: on
 

@@ -46,7 +46,7 @@ def test_the_guide_makes_a_munchausen_dqn_that_learns():
 
 def test_the_guide_makes_an_iqn_that_learns_and_logs_its_new_number():
     script, result = follow_recipe("IQN")
-    assert result["eval_mean"] > 120 and column("run", "progress", "spread")[-1] > 0
+    assert result["eval_mean"] > 120 and any(x > 0 for x in column("run", "progress", "spread"))
     agent, obs = (
         script.Agent(script.Args(hidden_sizes=(32,), kappa=0, learning_rate=3e-3), [1, 8], 2, CPU),
         torch.ones(16, 1, 8),

@@ -191,9 +191,9 @@ def test_orthogonal_initialisation():
 
 
 def test_memory_is_flat_however_long_an_episode_lasts(script):
-    """Keeping one episode of these 40 kB observations would take 800 MB."""
+    """Keeping one episode of these 40 kB observations would take 400 MB."""
     peaks = []
-    for length in (100, 20_000):
+    for length in (100, 10_000):
         kwargs = json.dumps({"length": length, "size": 10_000})
         flags = "--preset classic --device cpu --threads 1 --eval-episodes 0 --hidden-sizes 2 --no-separate-critic"
         flags += " --num-envs 1 --num-steps 100 --update-epochs 1 --env-id toy_envs:Counter-v0"

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from card import Card
-from helpers import SCRIPTS, checkpoint, column, is_atari, main_loss, tiny
+from helpers import SCRIPTS, checkpoint, column, is_atari, is_ddpg, main_loss, tiny
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -82,8 +83,8 @@ class MetaReadsZeros(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def run_under(check, script, train, command):
-    """Trains. From a function's fourth call with the same key, when it would be captured, `check` makes the call."""
+def run_under(check, script, train, command, warm_up=3):
+    """Trains. After a function's first calls with the same key, when it would be captured, `check` makes the call."""
     checked = set()
 
     def graphed(function):
@@ -92,7 +93,7 @@ def run_under(check, script, train, command):
         def call(*inputs):
             key = function, repr(tree_map_only(torch.Tensor, torch.Tensor.size, inputs))
             calls[key] += 1
-            if calls[key] <= 3:
+            if calls[key] <= warm_up:
                 return function(*inputs)
             checked.add(getattr(function, "func", function).__name__)
             return check(key, function, inputs)
@@ -136,7 +137,7 @@ def check_no_cpu_tensor(script, train, command):
         mock.patch.multiple(torch.optim, Adam=optimizer, AdamW=optimizer),
         MetaReadsZeros(),
     ):
-        run_under(check, script, train, f"{command} --total-timesteps 44")
+        run_under(check, script, train, f"{command} --total-timesteps 16", warm_up=0)
 
 
 def check_replayable(script, train, command):
@@ -282,10 +283,21 @@ def test_a_graph_is_replayed_for_each_shape_and_python_value_without_running_pyt
     assert len(calls) == 3 * 4
 
 
-def test_a_compiled_run_matches_and_loads_without_compiling(script, train, spy):
-    compiles = spy(torch, "compile")
+def test_a_compiled_run_matches_compiles_before_a_capture_and_loads_without_compiling(script, train, spy, monkeypatch):
+    """Generating code is slow, so only DDPG, which sets options for it, does that here. `make gpu` does it for all."""
+    if not is_ddpg(script):
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    compiles, record_update, frames = spy(torch, "compile"), script.Run.record_update, []
+
+    def counted(run, metrics):
+        record_update(run, metrics)
+        frames.append(torch._dynamo.utils.counters["frames"]["total"])
+
+    monkeypatch.setattr(script.Run, "record_update", counted)
     for name, flag in (("eager", ""), ("compiled", "--compile")):
+        frames.clear()
         train(f"{tiny(script)} --total-timesteps 80 --log-frequency 20 --run-dir {name} {flag}")
+    assert 0 < frames[2] == frames[-1]
     compiled_part = "critic_gradients" if script.__name__ == "ddpg_continuous" else "loss"
     assert [function.__name__ for (function,) in compiles].count(compiled_part) == 1
     compiled, eager = (column(name, "progress", main_loss(script)) for name in ("compiled", "eager"))

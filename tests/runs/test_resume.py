@@ -133,7 +133,7 @@ def test_an_empty_saved_replay_is_refilled(script, train, monkeypatch):
     first = train(f"{counter(script)} --learning-starts 20 --total-timesteps 40 --run-dir run")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(script, "evaluate", lambda *_: sys.exit(130))
-        train("--resume run")
+        train("--resume run --eval-episodes 1")
     assert Path("run/replay.pt").exists()
     assert train("--resume run --total-timesteps 60")["updates"] == first["updates"]
 
@@ -233,7 +233,7 @@ def test_a_kill_during_a_save_keeps_the_previous_checkpoint(script, train, tmp_p
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(script, train, log_frequency):
     reward = math.nan if is_atari(script) else 3e38  # the others would stop at a NaN before it reached a loss
     flags = f"{counter(script, odd=[55, reward])} --checkpoint-frequency 50 --log-frequency {log_frequency}"
-    flags += " --buffer-size 8" * off_policy(script)
+    flags += " --buffer-size 8 --batch-size 64" * off_policy(script)  # so that the bad step is drawn
     with pytest.raises(script.UsageError, match=r"(loss|actor) is not finite"):
         train(f"{flags} --total-timesteps 200 --run-dir run")
     saved = checkpoint("run")
