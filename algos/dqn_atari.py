@@ -19,9 +19,11 @@ from __future__ import annotations
 
 import copy
 import csv
+import ctypes
 import json
 import math
 import os
+import platform
 import random
 import re
 import signal
@@ -618,6 +620,9 @@ def set_up(args: Args, atari: bool) -> Args:
         raise UsageError("no CUDA device is in use; try --device cpu, without --cuda-graphs")
     torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
+    if platform.libc_ver()[0] == "glibc":  # keep freed memory, or every update faults its large tensors in afresh
+        ctypes.CDLL(None).mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
     return replace(args, device=device, precision=precision, threads=torch.get_num_threads())

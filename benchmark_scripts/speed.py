@@ -1,7 +1,6 @@
 """Measure speed and memory beside Stable-Baselines3 and sb3-contrib, and learning times. Use a quiet Linux machine.
 
 python benchmark_scripts/speed.py throughput
-python benchmark_scripts/speed.py against --baseline OTHER_CHECKOUT/algos
 python benchmark_scripts/speed.py memory
 python benchmark_scripts/speed.py priorities
 python benchmark_scripts/speed.py pong --algorithm speedrun --runs runs/timed
@@ -31,14 +30,6 @@ HERE = Path(__file__).resolve().parent
 ALGOS, RESULTS, CORES = HERE.parent / "algos", HERE / "results", len(os.sched_getaffinity(0))
 STEPS_PER_UPDATE = {"qrdqn": 4, "dqn": 4, "ddpg": 1, "sacd": 1, "speedrun": 32}
 PEER_ENVS = {"qrdqn": (1, 8), "dqn": (1, 8), "ppo": (8,), "ddpg": (1, 4)}  # the peer's usual number, and ours
-DQN_RUN = "--total-timesteps 2048 --log-frequency 1024 --learning-starts 768 --start-e 0.01 --buffer-size 100000"
-SHORT_RUNS = {  # each is timed from its first log row on, by when it has begun to learn
-    "qrdqn_atari": DQN_RUN,
-    "dqn_atari": DQN_RUN,
-    "ppo_atari": "--total-timesteps 3072 --log-frequency 1024",
-    "ddpg_continuous": "--total-timesteps 2048 --log-frequency 1024 --learning-starts 768",
-    "sacd_rnn_pomdp": "--total-timesteps 1280 --log-frequency 1024",
-}
 Atari = Literal["speedrun", "qrdqn", "dqn", "ppo"]
 Algorithm = Literal["qrdqn", "dqn", "ppo", "ddpg", "sacd", "speedrun"]
 Row = dict[str, Any]
@@ -165,18 +156,6 @@ def summarize(algorithm: str, rows: list[Row], baseline: str) -> None:
         print(f"{algorithm:8} {name:18} {statistics.median(speeds.values()):7.1f} steps/s  {ratio:.2f}x {baseline}")
 
 
-def against(baseline: Path, scripts: tuple[str, ...] = tuple(SHORT_RUNS), rounds: int = 3, out: Path = RESULTS) -> None:
-    """Steps a second at the reference settings, in turn with the scripts of the same names in the folder `baseline`."""
-    rows = []
-    for name, i in itertools.product(scripts, range(rounds)):
-        flags, row = f"{SHORT_RUNS[name]} --device cpu --precision fp32 --threads {CORES}", {}
-        for label, folder in [("baseline", baseline), ("ours", ALGOS)][:: (-1) ** i]:
-            row[label] = timed_run(folder / f"{name}.py", flags)["steps_per_second"]
-        rows.append({"script": name, "round": i + 1, "baseline": row["baseline"], "ours": row["ours"]})
-        print(rows[-1], f"{row['ours'] / row['baseline']:.2f}x", flush=True)
-    write_rows(out / "against_baseline.csv", [row | {"hardware": hardware("cpu")} for row in rows])
-
-
 def memory(
     sizes: tuple[int, ...] = (100_000, 1_000_000), peer_sizes: tuple[int, ...] = (100_000,), out: Path = RESULTS
 ) -> None:
@@ -260,6 +239,5 @@ def pong(
 
 
 if __name__ == "__main__":
-    commands: dict[str, Any] = {"throughput": throughput, "against": against, "memory": memory}
-    commands |= {"priorities": priorities, "pong": pong}
+    commands: dict[str, Any] = {"throughput": throughput, "memory": memory, "priorities": priorities, "pong": pong}
     tyro.extras.subcommand_cli_from_dict(commands, description=__doc__, args=sys.argv[1:] or ["throughput"])

@@ -157,15 +157,6 @@ def test_a_win_is_dated_by_the_first_ten_games_that_average_eighteen():
     assert (row["steps_to_18"], row["seconds_to_18"], row["last_ten"]) == ("1200", "12", "16.5")
 
 
-def test_a_baseline_and_our_script_take_turns_to_go_first(monkeypatch):
-    folders = []
-    monkeypatch.setattr(speed, "timed_run", lambda x, _: folders.append(x.parent) or {"steps_per_second": len(folders)})
-    speed.against(Path("old"), ("dqn_atari",), rounds=2, out=Path())
-    assert folders == [Path("old"), speed.ALGOS, speed.ALGOS, Path("old")]
-    rows = speed.read_rows(Path("against_baseline.csv"))
-    assert [(row["baseline"], row["ours"]) for row in rows] == [("1", "2"), ("4", "3")]
-
-
 def test_the_cost_of_priorities_is_measured_on_a_full_replay(monkeypatch, spy):
     monkeypatch.setattr(speed, "measure", lambda *_: {"steps_per_second": 100})
     draws = spy(dqn_atari.PrioritizedReplay, "draw")

@@ -96,13 +96,12 @@ SHARED = [  # scripts, and the definitions that they keep word for word
         "Run UsageError atomic load number buffer_device env_seeds main FORMAT SOURCE Size Count Share Json Free",
     ),
     (SCRIPTS, "upload with_graphs graphed"),
-    ([*DQNS, "ppo_atari", "speedrun_atari"], "Transition of_action"),
-    (["ppo_atari", "speedrun_atari"], "set_up"),
+    ([*DQNS, "ppo_atari", "speedrun_atari"], "Transition of_action set_up"),
     ([*DQNS, "ppo_atari"], "Environments make_env atari_rules Body Encoder parse_args"),
     ([*DQNS, "speedrun_atari"], "ReplayBuffer Batch epsilon_greedy"),
     ([name for name in REFERENCES if name != "ddpg_continuous"], "learning_rate_at"),
     (["qrdqn_atari", "speedrun_atari"], "quantile_targets"),
-    (DQNS, "evaluate epsilon_at set_up"),
+    (DQNS, "evaluate epsilon_at"),
     (OTHERS, "MLP leaves evaluate set_up parse_args"),
 ]
 
@@ -114,11 +113,6 @@ def test_shared_definitions_are_the_same_text(scripts, names):
         for name in names.split():
             diff = "".join(difflib.unified_diff(first[name], other[name], f"{scripts[0]}.{name}", script_name))
             assert not diff, f"\n{diff}"
-
-
-def test_the_atari_set_ups_differ_only_in_the_allocator():
-    tuned = definitions("ppo_atari")["set_up"]
-    assert [line for line in tuned if not re.search("glibc|mallopt", line)] == definitions("dqn_atari")["set_up"]
 
 
 def test_the_algorithm_comes_first(script):
