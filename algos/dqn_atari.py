@@ -617,7 +617,7 @@ def set_up(args: Args, atari: bool) -> Args:
     if device.startswith("cuda"):
         torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured
     elif args.cuda_graphs:
-        raise UsageError("no CUDA device is in use; try --device cpu, without --cuda-graphs")
+        raise UsageError("no CUDA device is in use; give --no-cuda-graphs")
     torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
     if platform.libc_ver()[0] == "glibc":  # keep freed memory, or every update faults its large tensors in afresh

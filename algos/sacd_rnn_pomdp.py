@@ -713,7 +713,7 @@ def set_up(args: Args) -> Args:
     if device.startswith("cuda"):
         torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured
     elif args.cuda_graphs:
-        raise UsageError("no CUDA device is in use; try --device cpu, without --cuda-graphs")
+        raise UsageError("no CUDA device is in use; give --no-cuda-graphs")
     torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
     for seed in (random.seed, np.random.seed, torch.manual_seed):
