@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: pong gpu test
+.PHONY: pong gpu gpu-tests gpu-speed gpu-learning gpu-compiled test
+.NOTPARALLEL:
+MAKEFLAGS += --keep-going
 
 # Trains until the last ten games average 18. More flags: make pong ARGS="--seed 2"
 pong: .venv/requirements.installed
@@ -21,10 +23,18 @@ SPEED_SIZE := --steps 4096 --minutes 6.5
 LEARNING_SIZE := --minutes 6
 endif
 
-gpu: .venv/requirements-gpu.installed
+gpu: gpu-tests gpu-speed gpu-learning gpu-compiled
+
+gpu-tests: .venv/requirements-gpu.installed
 	$(BIN)/python -m pytest tests/device/test_gpu.py -k 'not compiled' --device $(DEVICE) --out $(RESULTS)/gpu_tests.csv
+
+gpu-speed: .venv/requirements-gpu.installed
 	$(BIN)/python benchmark_scripts/speed.py throughput --no-extras $(SPEED_SIZE) --device $(DEVICE) --out $(RESULTS)
+
+gpu-learning: .venv/requirements-gpu.installed
 	$(BIN)/python benchmark_scripts/learning.py $(LEARNING_SIZE) --device $(DEVICE) --runs $(RUNS) --out $(RESULTS)
+
+gpu-compiled: .venv/requirements-gpu.installed
 	$(BIN)/python -m pytest tests/device/test_gpu.py -k compiled --device $(DEVICE) --out $(RESULTS)/gpu_compiled.csv
 
 test: .venv/requirements-dev.installed

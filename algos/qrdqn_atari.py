@@ -624,7 +624,7 @@ def graphed(function: Callable) -> Callable:
         key = repr(tree_map_only(Tensor, Tensor.size, inputs))
         calls[key] += 1
         if calls[key] <= 3:
-            return function(*inputs)
+            return function(*tree_map_only(Tensor, torch.clone, inputs))  # the layout that the capture will get
         if key not in graphs:
             fixed = tree_map_only(Tensor, torch.clone, inputs)
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, torch.cuda.current_stream()):

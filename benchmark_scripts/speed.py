@@ -30,6 +30,12 @@ HERE = Path(__file__).resolve().parent
 ALGOS, RESULTS, CORES = HERE.parent / "algos", HERE / "results", len(os.sched_getaffinity(0))
 STEPS_PER_UPDATE = {"qrdqn": 4, "dqn": 4, "ddpg": 1, "sacd": 1, "speedrun": 32}
 PEER_ENVS = {"qrdqn": (1, 8), "dqn": (1, 8), "ppo": (8,), "ddpg": (1, 4)}  # the peer's usual number, and ours
+OUR_FLAGS = {  # as in most of a full run, as the peer has it, and so that no new graph is captured while timing
+    "qrdqn": "--start-e 0.01",
+    "dqn": "--start-e 0.01",
+    "ddpg": "--policy-frequency 1",
+    "speedrun": "--n-step 10",
+}
 Atari = Literal["speedrun", "qrdqn", "dqn", "ppo"]
 Algorithm = Literal["qrdqn", "dqn", "ppo", "ddpg", "sacd", "speedrun"]
 Row = dict[str, Any]
@@ -60,6 +66,8 @@ def write_rows(path: Path, rows: list[Row]) -> None:
 
 
 def hardware(device: str) -> str:
+    if device != "cpu" and not torch.cuda.is_available():
+        sys.exit("error: PyTorch finds no CUDA device; try --device cpu")
     cpu = torch.cpu.get_capabilities()
     name = f"{cpu['cpu_name']} {torch.backends.cpu.get_cpu_capability()} x{CORES}"
     return name if device == "cpu" else f"{torch.cuda.get_device_name()} with {name}"
@@ -84,9 +92,7 @@ def measure(algorithm: Algorithm, peer: bool, flags: str, timed: int, untimed: i
     if peer:
         result = run(HERE / "peers.py", f"{flags} --algorithm {algorithm} --timed-steps {timed}")
     else:
-        flags += {"qrdqn": " --start-e 0.01", "dqn": " --start-e 0.01", "ddpg": " --policy-frequency 1"}.get(
-            algorithm, ""
-        )
+        flags += f" {OUR_FLAGS.get(algorithm, '')}"
         result = timed_run(next(ALGOS.glob(f"{algorithm}_*.py")), f"{flags} --log-frequency {untimed}")
     if result["updates"] != expected:
         sys.exit(f"error: {algorithm} {flags} made {result['updates']} updates in {timed} steps: not comparable")

@@ -44,6 +44,7 @@ def card():
 def gpu(request, monkeypatch):
     if request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
         if request.config.option.device == "cpu":
             request.getfixturevalue("card")
         elif not torch.cuda.is_available():

@@ -283,6 +283,16 @@ def test_a_graph_is_replayed_for_each_shape_and_python_value_without_running_pyt
     assert len(calls) == 3 * 4
 
 
+@pytest.mark.once
+def test_the_plain_calls_get_the_layout_of_the_capture(script, card):
+    """Or a compiled function would compile again while it is captured."""
+    strides = []
+    double = script.graphed(lambda x: strides.append(x.stride()) or 2 * x)
+    for _ in range(4):
+        double(torch.ones(3, 5, device="cuda")[:, :2])
+    assert strides == [(2, 1)] * 4
+
+
 def test_a_compiled_run_matches_compiles_before_a_capture_and_loads_without_compiling(script, train, spy, monkeypatch):
     """Generating code is slow, so only DDPG, which sets options for it, does that here. `make gpu` does it for all."""
     if not is_ddpg(script):

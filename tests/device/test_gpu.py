@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CPU, SCRIPTS, checkpoint, column, main_loss, start
+from helpers import CPU, SCRIPTS, checkpoint, column, is_dqn, main_loss, start
 from torch.nn.utils import parameters_to_vector
 from variants import CASES, flags
 
@@ -160,4 +160,5 @@ def test_a_cuda_checkpoint_evaluates_where_there_is_no_gpu(script, train):
 
 
 def test_compiled_graphs_equal_eager(script, compare):
-    compare(flags(script), "--compile", tolerance=3e-2)
+    random_play = " --end-e 1" * is_dqn(script)  # rounding must not change an action
+    compare(flags(script) + random_play, "--compile", tolerance=3e-2)

@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from typing import get_args
 from unittest import mock
@@ -16,9 +17,9 @@ import torch
 from helpers import ROOT, checkpoint
 
 
-def make_gpu(*words):
+def make(*words):
     """On one core, with this Python, and without installing anything."""
-    command = ["make", "gpu", "-o", ".venv/requirements-gpu.installed", f"BIN={Path(sys.executable).parent}", *words]
+    command = ["make", "-o", ".venv/requirements-gpu.installed", f"BIN={Path(sys.executable).parent}", *words]
     core = {max(os.sched_getaffinity(0))}
     options = {"cwd": ROOT, "text": True, "capture_output": True, "preexec_fn": lambda: os.sched_setaffinity(0, core)}
     done = subprocess.run(command, **options)
@@ -27,7 +28,7 @@ def make_gpu(*words):
 
 
 def test_the_rehearsal_writes_every_result_and_its_runs_go_on(tmp_path):
-    make_gpu("DEVICE=cpu", f"RESULTS={tmp_path}")
+    make("gpu", "DEVICE=cpu", f"RESULTS={tmp_path}")
     for name, least in {"gpu_tests": 60, "gpu_compiled": 6}.items():
         rows = speed.read_rows(Path(f"{name}.csv"))
         assert len(rows) >= least and {(row["outcome"], row["hardware"]) for row in rows} == {("passed", "no GPU")}
@@ -60,7 +61,7 @@ def test_the_commands_for_a_card_run_with_graphs_and_record_its_name(card, monke
     monkeypatch.setattr(speed, "timed_run", timed_run)
     monkeypatch.setattr(learning, "start", start)
     monkeypatch.setattr("signal.signal", mock.Mock())
-    commands = [shlex.split(line) for line in make_gpu("--dry-run", "--silent", "RESULTS=.").splitlines()]
+    commands = [shlex.split(line) for line in make("gpu", "--dry-run", "--silent", "RESULTS=.").splitlines()]
     speed.tyro.cli(speed.throughput, args=[*commands[1][3:], "--rounds", "1"])
     speed.tyro.cli(learning.main, args=commands[2][2:])
     scripts = [next(speed.ALGOS.glob(f"{name}_*.py")).stem for name in get_args(speed.Algorithm)]
@@ -74,5 +75,8 @@ def test_the_commands_for_a_card_run_with_graphs_and_record_its_name(card, monke
 def test_without_a_card_it_stops_at_once_and_keeps_earlier_results(tmp_path):
     Path("gpu_tests.csv").write_text("earlier")
     with pytest.raises(AssertionError, match="finds no CUDA device"):
-        make_gpu(f"RESULTS={tmp_path}")
+        make("gpu-tests", f"RESULTS={tmp_path}")
+    for command in (learning.main, partial(speed.throughput, device="cuda")):
+        with pytest.raises(SystemExit, match="finds no CUDA device"):
+            command(out=Path())
     assert Path("gpu_tests.csv").read_text() == "earlier"
