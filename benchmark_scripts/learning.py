@@ -18,15 +18,16 @@ from speed import ALGOS, CORES, RESULTS, Row, hardware, read_rows, write_rows
 
 
 def start(name: str, folder: Path, flags: str) -> subprocess.Popen:
-    """Returns once the run has taken its replay's memory, so that the next one sees what is left of the card's."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     where = "--resume" if (folder / "checkpoint.pt").exists() else "--run-dir"
-    with (log := folder.with_suffix(".log")).open("w") as file:
+    with folder.with_suffix(".log").open("w") as file:
         command = [sys.executable, "-u", f"{ALGOS}/{name}_atari.py", *flags.split(), where, str(folder)]
-        process = subprocess.Popen(command, stdout=file)
-    while process.poll() is None and not log.read_text():
+        return subprocess.Popen(command, stdout=file)
+
+
+def await_set_up(process: subprocess.Popen, folder: Path) -> None:
+    while process.poll() is None and not folder.with_suffix(".log").read_text():
         time.sleep(0.1)
-    return process
 
 
 def whole_rows(path: Path) -> list[Row]:
@@ -63,6 +64,10 @@ def main(
         for name, folder in folders.items():
             processes[name] = waits.enter_context(start(name, folder, flags))
             stops.callback(processes[name].terminate)
+            if device == "cuda":  # so that the next run sees what this one's replay leaves of the card
+                await_set_up(processes[name], folder)
+        for name, folder in folders.items():
+            await_set_up(processes[name], folder)
         deadline = time.monotonic() + 60 * minutes
         while (left := deadline - time.monotonic()) > 0 and any(x.poll() is None for x in processes.values()):
             time.sleep(min(10, left))
