@@ -1,13 +1,16 @@
 import gc
 import importlib
+import os
 import shlex
 import signal
 from collections import defaultdict
 
 import pytest
 import torch
-from helpers import REFERENCES, is_atari, is_dqn, off_policy
+from helpers import REFERENCES, ROOT, is_atari, is_dqn, off_policy
 
+os.environ["PYTHONPATH"] = str(ROOT / "tests")  # for toy_envs and sitecustomize in other processes
+gc.set_threshold(200_000)
 FAMILIES = {"atari": is_atari, "dqns": is_dqn, "off_policy": off_policy}
 
 

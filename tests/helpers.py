@@ -99,7 +99,7 @@ def held(buffer, n_step=1, gamma=1.0):
 
 def start(script, flags, **options):
     """The script as a real process, which can import toy_envs. `flags` is a list of words."""
-    env = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | options.pop("env", {})
+    env = os.environ | options.pop("env", {})
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
     return subprocess.Popen([sys.executable, script.__file__, *flags], env=env, **options)
 
@@ -115,7 +115,7 @@ def start_tool(name, flags):
     """A program of benchmark_scripts/ as a real process, in a process group of its own as in a terminal."""
     command = [sys.executable, ROOT / "benchmark_scripts" / f"{name}.py", *flags.split()]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "process_group": 0}
-    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}, **options)
+    return subprocess.Popen(command, **options)
 
 
 def replay_buffer(script, size, num_envs, obs_shape, dtype=torch.float32, device=CPU):

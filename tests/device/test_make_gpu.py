@@ -18,9 +18,9 @@ from helpers import ROOT, checkpoint
 
 
 def make(*words):
-    """On one core, with this Python, and without installing anything."""
+    """With this Python, and without installing anything. The rehearsal gets one core."""
     command = ["make", "-o", ".venv/requirements-gpu.installed", f"BIN={Path(sys.executable).parent}", *words]
-    core = {max(os.sched_getaffinity(0))}
+    core = {max(os.sched_getaffinity(0))} if "DEVICE=cpu" in words else os.sched_getaffinity(0)
     options = {"cwd": ROOT, "text": True, "capture_output": True, "preexec_fn": lambda: os.sched_setaffinity(0, core)}
     done = subprocess.run(command, **options)
     assert done.returncode == 0, done.stdout + done.stderr

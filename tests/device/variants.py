@@ -2,9 +2,9 @@
 
 from helpers import is_dqn, off_policy, tiny, tiny_atari
 
-FRAMES = "--env-id BreakoutNoFrameskip-v4 --num-envs 2"
+FRAMES = "--env-id BreakoutNoFrameskip-v4"
 EXTRAS = f"{FRAMES} --frame-size 24 --layer-norm --center-frames --anneal-lr"
-DQNS = f"{EXTRAS} --double --dueling --n-step 3 --gradient-steps 2"
+DQNS = f"{EXTRAS} --num-envs 2 --double --dueling --n-step 3 --gradient-steps 2"
 VARIANTS = {
     "dqn_atari": {
         "plain": "--no-huber --max-grad-norm None",

@@ -52,7 +52,13 @@ def test_the_bytes_of_a_step():
 
 def test_unequal_work_is_refused():
     with pytest.raises(SystemExit, match="made 8 updates in 16 steps"):
-        speed.measure("dqn", False, "--device cpu --train-frequency 2 --batch-size 1 --convs 2 8 8", 16, untimed=16)
+        speed.measure(
+            "dqn",
+            False,
+            "--preset classic --device cpu --gradient-steps 1 --train-frequency 2 --batch-size 1",
+            16,
+            untimed=16,
+        )
 
 
 def test_the_ratio_is_the_median_of_each_rounds(monkeypatch, capsys):
@@ -82,6 +88,7 @@ def test_a_failed_contender_and_the_deadline_lose_no_result(monkeypatch, capsys)
 
 def test_a_run_that_does_not_win_is_reported_as_it_ended():
     flags = """--env-kwargs {"max_num_frames_per_episode":60} --total-timesteps 256 --eval-episodes 1 --threads 1"""
+    flags += " --num-envs 2"
     speed.pong(Path(), "speedrun", seeds=(7,), flags=flags, out=Path())
     (row,) = speed.read_rows(Path("speedrun_pong.csv"))
     assert row["steps_to_18"] == ""
