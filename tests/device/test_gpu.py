@@ -5,9 +5,10 @@ import warnings
 from itertools import pairwise
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from helpers import CPU, SCRIPTS, checkpoint, column, is_dqn, main_loss, start
+from helpers import CPU, SCRIPTS, checkpoint, column, is_dqn, main_loss, start, started
 from torch.nn.utils import parameters_to_vector
 from variants import CASES, flags
 
@@ -45,11 +46,6 @@ def compare(script, train, spy, monkeypatch):
 @every_variant
 def test_graphs_equal_eager(script, variant, compare):
     compare(flags(script, variant))
-
-
-@pytest.mark.scripts("sacd_rnn_pomdp")
-def test_evaluating_through_the_same_graph_leaves_the_players_memory_alone(script, compare):
-    compare(flags(script), "--eval-episodes 1 --eval-frequency 7")
 
 
 @pytest.mark.scripts("qrdqn_atari")
@@ -112,6 +108,18 @@ def test_a_changed_temperature_takes_effect(captured):
         torch.manual_seed(1)
         logs.append(update())
     assert logs[0]["actor_loss"] - logs[1]["actor_loss"] == pytest.approx(2 * logs[0]["entropy"], rel=1e-3)
+
+
+@pytest.mark.scripts("sacd_rnn_pomdp")
+def test_training_and_evaluation_share_a_graph_but_not_a_memory(script, captured):
+    agent = captured[0]
+    players, states = [started(script, agent.args, [seed]) for seed in (1, 2)], [(None, None)] * 2
+    for i in [0, 1] * 8:
+        players[i].step(np.array([i]))
+        rows = {name: torch.as_tensor(x, device="cuda") for name, x in players[i].obs.items()}
+        graph, eager = agent.act(rows, states[i][0]), script.Agent.act(agent, rows, states[i][1])
+        assert (graph[1][0] - eager[1][0]).abs().max() < 1e-5
+        states[i] = graph[1], eager[1]
 
 
 @pytest.mark.parametrize("graphs", ["--no-cuda-graphs", "--cuda-graphs"])
