@@ -139,7 +139,8 @@ def train(args: Args) -> dict[str, Any]:
             while run.learned < run.step + args.num_envs and len(buffer):
                 run.learned += 1
                 if run.learned % args.train_frequency == 0:
-                    run.record_update(update((run.updates + 1) % args.policy_frequency == 0))
+                    with_actor = (run.updates + 1) % args.policy_frequency == 0
+                    run.record_update(update(with_actor))
             run.lap("learn")
 
             transition, episodes = envs.step(actions)
@@ -155,7 +156,9 @@ def learn(args: Args, agent: Agent, buffer: FlatReplay, with_actor: bool) -> dic
     """One update. It stays on the device, so that it can be a CUDA graph: one with the actor, and one without."""
     batch = buffer.sample(args.batch_size, agent.device)
     metrics = agent.update(batch)
-    return metrics | {"actor_loss": agent.update_actor(batch)} if with_actor else metrics
+    if with_actor:
+        metrics["actor_loss"] = agent.update_actor(batch)
+    return metrics
 
 
 def evaluate(args: Args, agent: Agent, folder: Path, step: int, stop: Sequence[int] = ()) -> dict[str, Any]:
@@ -363,7 +366,8 @@ class FlatReplay:
         return sent["obs"]
 
     def sample(self, batch_size: int, device: torch.device) -> Batch:
-        rows = self.rows.index_select(0, torch.randint(2**62, (batch_size,), device=self.device) % self.held)
+        index = torch.randint(2**62, (batch_size,), device=self.device) % self.held  # randint takes no tensor as bound
+        rows = self.rows.index_select(0, index)
         obs, action, reward, next_obs, terminated = rows.to(device).split(self.widths, 1)
         return Batch(obs, action, reward[:, 0], next_obs, terminated[:, 0])
 

@@ -146,7 +146,8 @@ def train(args: Args) -> dict[str, Any]:
 
     with ExitStack() as exits:
         run = Run(args, envs, agent, buffer, exits)
-        obs, policy, update = envs.obs, agent.policy(run.rng), with_graphs(learn, agent, buffer)
+        policy = agent.policy(run.rng)
+        obs, update = envs.obs, with_graphs(learn, agent, buffer)
         if not len(buffer):  # a new run, or one that was saved without its replay
             run.learned = run.step + args.learning_starts
         while not run.finished():
@@ -464,7 +465,8 @@ class SequenceReplay:
     def add(self, transition: tuple, obs: dict[str, Any]) -> dict[str, Tensor]:
         """Store a step. `obs`, the next rows to act on, shares its upload and comes back as tensors."""
         rows, next_rows, ended = transition
-        lane, size, count = np.arange(len(ended)), self.size, 1 + (self.steps == 0)
+        lane, size = np.arange(len(ended)), self.size
+        count = np.where(self.steps == 0, 2, 1)  # an episode's first step also stores the row that it starts from
         while (lost := self.threatened(count)).any():
             self.oldest += lost
         self.rows_added += count
@@ -472,7 +474,7 @@ class SequenceReplay:
         for i in np.flatnonzero(ended | (self.steps % self.window == 0)).tolist():
             self.close_window(i)
         self.steps[ended] = 0
-        slots = np.stack([self.rows_added - 2, self.rows_added - 1, self.newest - 1]) % size
+        slots = np.stack([self.rows_added - 2, self.rows_added - 1, self.newest - 1]) % size  # two rows, one window
         arrays = {name: np.stack([rows[name], next_rows[name], obs[name]]) for name in self.data}
         arrays |= {"slots": lane * size + slots, "window": self.windows[lane, slots[2]]}
         sent = upload(arrays | {"counts": np.stack([self.oldest, self.newest])}, self.device)

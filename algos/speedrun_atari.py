@@ -396,7 +396,8 @@ class ReplayBuffer:
 
     def sample(self, batch_size: int, n_step: int, gamma: float | Tensor) -> Batch:
         complete = self.held - (n_step - 1) * self.num_envs  # the newest rows still wait for their later rewards
-        return self.gather(torch.randint(2**62, (batch_size,), device=self.device) % complete, n_step, gamma)
+        index = torch.randint(2**62, (batch_size,), device=self.device) % complete  # randint takes no tensor as bound
+        return self.gather(index, n_step, gamma)
 
     def gather(self, index: Tensor, n_step: int, gamma: float | Tensor) -> Batch:
         """The n-step transitions that start at `index`, counted from the oldest row held."""

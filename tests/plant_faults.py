@@ -92,7 +92,7 @@ FAULTS = [
     Fault("a graph that samples only its first rows", BOTH_DQNS,
           "complete = self.held -", "complete = len(self) -", "the_script_passes"),
     Fault("a graph that samples only its first rows", DDPG,
-          "% self.held)", "% len(self))", "the_script_passes"),
+          "% self.held ", "% len(self) ", "the_script_passes"),
     Fault("a graph that never sees new inputs", "dqn_atari",
           "old.copy_(new)", "pass", "a_graph_is_replayed"),
     Fault("a graph whose results are overwritten", "dqn_atari",
