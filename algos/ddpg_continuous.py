@@ -22,9 +22,11 @@ import json
 import os
 import random
 import re
+import shlex
 import signal
 import sys
 import time
+import uuid
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
@@ -114,17 +116,14 @@ def train(args: Args) -> dict[str, Any]:
     envs, machine = Environments(args), set_up(args)
     agent = Agent(machine, envs.obs_size, envs.action_size, torch.device(machine.device))
     if args.evaluate:
-        saved = load(Path(args.evaluate, "checkpoint.pt"))
-        agent.load_state_dict(saved["agent"])
-        return evaluate(args, agent, Path(args.evaluate), saved["counters"]["step"])
+        counters = load_agent(args, envs, agent, Path(args.evaluate))["counters"]
+        return evaluate(args, agent, Path(args.evaluate), counters["step"], counters["longest"])
     buffer = FlatReplay(args.buffer_size, envs.obs_size, envs.action_size, agent.device)
     policy, noise = agent.policy(), np.zeros((args.num_envs, envs.action_size))
 
     with ExitStack() as exits:
         run = Run(args, envs, agent, buffer, exits)
         obs, update = torch.from_numpy(envs.obs), with_graphs(learn, agent, buffer)
-        if not len(buffer):  # a new run, or one that was saved without its replay
-            run.learned = run.step + args.learning_starts
         while not run.finished():
             if isinstance(agent.normalizer, Normalizer):
                 agent.normalizer.observe(obs.to(agent.device))
@@ -135,10 +134,8 @@ def train(args: Args) -> dict[str, Any]:
                 actions = (policy(obs) + noise).clip(-1, 1)
             run.lap("act")
 
-            # A GPU learns while the environments step. Steps are counted off singly, so no period depends on E.
-            while run.learned < run.step + args.num_envs and len(buffer):
-                run.learned += 1
-                if run.learned % args.train_frequency == 0:
+            for step in steps_due(args, run, ready=len(buffer) > 0):  # a GPU learns while the environments step
+                if step % args.train_frequency == 0:
                     with_actor = (run.updates + 1) % args.policy_frequency == 0
                     run.record_update(update(with_actor))
             run.lap("learn")
@@ -161,27 +158,42 @@ def learn(args: Args, agent: Agent, buffer: FlatReplay, with_actor: bool) -> dic
     return metrics
 
 
-def evaluate(args: Args, agent: Agent, folder: Path, step: int, stop: Sequence[int] = ()) -> dict[str, Any]:
-    """The true scores of whole episodes, in fresh environments. It exits once `stop` holds a signal."""
+def steps_due(args: Args, run: Run, ready: bool) -> Iterator[int]:
+    """The steps up to those under way, singly, so that no period depends on E. They wait while a replay refills."""
+    end = run.step + args.num_envs
+    if ready and end >= min(run.refill_step + args.learning_starts, args.total_timesteps):
+        for step in range(max(run.learned, args.learning_starts) + 1, end + 1):
+            run.stop_if_signalled()
+            yield step
+            run.learned = step
+
+
+def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, stop: Callable = lambda: None) -> dict:
+    """The true scores of whole episodes, in fresh environments. `longest` is the length of training's longest."""
     count = 1 if args.capture_video else max(1, min(args.num_envs, args.eval_episodes))
     quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
-    envs, seeds = Environments(args, evaluation=True), env_seeds(args.seed, 0, count, evaluation=True)
-    policy, returns = agent.policy(), list[float]()
-    with envs.start(seeds), ExitStack() as film:
+    envs, seeds = Environments(args, max(5_000, 2 * longest)), env_seeds(args.seed, 0, count, evaluation=True)
+    policy, returns, cut = agent.policy(), list[float](), 0
+    bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
+    with envs.start(seeds), bar, ExitStack() as film:
         while quota.any():
-            if stop:
-                sys.exit(128 + stop[0])
+            stop()
+            bar.update(len(returns) - bar.n)
             if args.capture_video:
                 if envs.lengths[0] == 0:
                     film.close()
                     (path := folder / f"videos/step{step}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
                     video = film.enter_context(import_module("imageio.v2").get_writer(path, fps=30, macro_block_size=2))
                 video.append_data(envs.vector.render()[0])
-            for i, score, _ in envs.step(policy(envs.obs))[1]:
+            for i, score, length in envs.step(policy(envs.obs))[1]:
                 if quota[i] > 0:
                     quota[i] -= 1
                     returns.append(score)
-    return {"steps": step, "eval_returns": returns, "eval_mean": float(np.mean(returns)) if returns else None}
+                    cut += length > envs.cap
+    if cut:
+        print(f"{cut} episodes were cut after {envs.cap} steps; max_episode_steps in --env-kwargs sets the limit")
+    mean = float(np.mean(returns)) if returns else None
+    return {"steps": step, "eval_returns": returns, "eval_mean": mean, "eval_cut": cut}
 
 
 def next_noise(args: Args, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -403,29 +415,40 @@ def make_control_task(args: Args, **kwargs: Any) -> gym.Env:
         return (low + (action.reshape(low.shape) + 1) / 2 * (high - low)).clip(low, high).astype(box.dtype)
 
     list(leaves(env.observation_space, env.observation_space))  # refuses what cannot be flattened
-    env = gym.wrappers.FlattenObservation(RequireFinite(env))
+    env = gym.wrappers.FlattenObservation(Checked(env))
     env = gym.wrappers.TransformAction(env, rescale, gym.spaces.Box(-1, 1, (low.size,)))
     space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape)
     return gym.wrappers.TransformObservation(env, lambda obs: obs.astype(np.float32), space)
 
 
-class RequireFinite(gym.Wrapper):
-    """Stops at a NaN or an infinity, and names it. Drops `info`, which a vector environment may fail to stack."""
-
-    def check(self, obs: Any, reward: float = 0.0) -> None:
-        for name, _, value in [*leaves(self.observation_space, obs), ("reward", None, reward)]:
-            if not np.isfinite(value).all():
-                raise UsageError(f"the {name} is not finite (NaN or infinite); mend the environment {self.unwrapped}")
+class Checked(gym.Wrapper):
+    """Stops at an observation or a reward that would spoil the run. Drops `info`, whose values may not stack."""
 
     def reset(self, **options: Any) -> Any:
-        obs, _ = self.env.reset(**options)
-        self.check(obs)
-        return obs, {}
+        return self.check(self.env.reset(**options)[0]), {}
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, _ = self.env.step(action)
-        self.check(obs, reward := np.asarray(reward).item())
-        return obs, reward, terminated, truncated, {}
+        if not np.isfinite(np.float32(reward := np.asarray(reward).item())):
+            raise UsageError(f"the reward is not finite: {reward}")
+        return self.check(obs), reward, terminated, truncated, {}
+
+    def check(self, obs: Any) -> Any:
+        for name, space, value in leaves(self.observation_space, obs):
+            if not fits(space, value):
+                raise UsageError(f"the {name} is not finite, or does not fit {space}: {value!r:.200}")
+        return obs
+
+
+def fits(space: Any, value: Any) -> bool:
+    """A Box may be overstepped, as many tasks do, so long as its dtype can hold the value."""
+    try:
+        x = np.asarray(value, float).reshape(space.shape)
+    except (TypeError, ValueError):
+        return False
+    if space.dtype.kind == "f":
+        return bool(np.isfinite(x.astype(np.float32)).all())
+    return np.array_equal(held := x.astype(space.dtype), x) and (isinstance(space, gym.spaces.Box) or held in space)
 
 
 def leaves(space: Any, value: Any, name: str = "observation") -> Iterator[tuple[str, Any, Any]]:
@@ -442,18 +465,24 @@ def leaves(space: Any, value: Any, name: str = "observation") -> Iterator[tuple[
 class Environments:
     """E environments that start their next episode as soon as one ends."""
 
-    def __init__(self, args: Args, evaluation: bool = False):
+    def __init__(self, args: Args, eval_cap: int = 0):
+        """In evaluation, a task with no time limit of its own is cut once it passes `eval_cap` steps."""
         sys.path.append(os.getcwd())  # a module:Id may name a file in the working folder
-        env: Any = make_control_task(args)
+        try:
+            env: Any = make_control_task(args)
+        except (gym.error.Error, ModuleNotFoundError) as error:  # an unknown id, or a missing package
+            raise UsageError(error) from error
         env.close()
         extra = all(map(util.find_spec, ["imageio", "imageio_ffmpeg", "pygame"]))
         if args.capture_video and not (extra and "rgb_array" in env.metadata.get("render_modes", [])):
             raise UsageError("--capture-video needs a task that renders, and `pip install imageio[ffmpeg] pygame-ce`")
-        limit = {"max_episode_steps": env.spec.max_episode_steps or 100_000}  # so that every evaluation ends
-        video = {"render_mode": "rgb_array"} if args.capture_video else {}
-        self.make = partial(make_control_task, args, **(limit | video if evaluation else {}))
+        self.cap = eval_cap if eval_cap and not env.spec.max_episode_steps else np.inf
+        options: Any = {"max_episode_steps": self.cap + 1} if self.cap < np.inf else {}
+        options |= {"render_mode": "rgb_array"} if eval_cap and args.capture_video else {}
+        self.make = partial(make_control_task, args, **options)
         (self.obs_size,), (self.action_size,) = env.observation_space.shape, env.action_space.shape
         self.protocol = {"obs_size": self.obs_size, "actions": str(env.unwrapped.action_space)}
+        self.spaces = self.protocol | {"observations": str(env.unwrapped.observation_space)}
 
     def start(self, seeds: np.ndarray) -> closing:
         self.vector: Any = gym.vector.SyncVectorEnv([self.make] * len(seeds), autoreset_mode="Disabled")
@@ -565,20 +594,30 @@ class Run:
         name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}")
         self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
         self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
-        self.planned, self.step, self.learned, self.updates, self.seconds = args.total_timesteps, 0, 0, 0, 0.0
+        self.id, self.planned, self.seconds = uuid.uuid4().hex, args.total_timesteps, 0.0
+        self.step = self.learned = self.updates = self.refill_step = self.longest = 0
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
         self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
         self.marks = deque[tuple[str, Any]](maxlen=30_000)
-        if not args.resume and any(self.dir.glob("*")):
+        if args.track and not util.find_spec("wandb"):
+            raise UsageError("--track needs `pip install wandb`")
+        lock = filelock.FileLock(self.dir / ".lock", blocking=False)
+        if args.resume:
+            exits.enter_context(lock)
+            self.restore()
+        exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+        if not args.resume and any(self.dir.glob("[!.]*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
+        exits.enter_context(lock)  # this makes a new run's folder, now that its task has started
         if args.track:
             options = {"project": args.wandb_project_name, "name": str(self.dir), "config": asdict(args)}
-            exits.enter_context(import_module("wandb").init(sync_tensorboard=True, **options))
-        exits.enter_context(filelock.FileLock(self.dir / ".lock", blocking=False))
-        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
-        self.restore() if args.resume else self.checkpoint()
-        exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+            tracked = import_module("wandb").init(id=self.id, resume="allow", sync_tensorboard=True, **options)
+            exits.push(lambda _, error, __: tracked.finish(int(isinstance(error, Exception))))  # a stop is no failure
 
+        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
+        for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
+            self.rewrite(table, ["step", "seconds", *columns])
+        self.checkpoint()  # on a resume too, which may bring a new length
         machine = {"device": agent.args.device, "precision": agent.args.precision, "threads": agent.args.threads}
         libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
         versions = {name: sys.modules[name].__version__ for name in libraries}
@@ -586,23 +625,26 @@ class Run:
         for name, text in {"config.json": json.dumps(config, indent=2).encode(), "script.py": SOURCE}.items():
             if (self.dir / name).exists() and not (first := self.dir / name.replace(".", ".first.")).exists():
                 (self.dir / name).rename(first)
-            (self.dir / name).write_bytes(text)
-        for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
-            self.rewrite(table, ["step", "seconds", *columns])
-        (self.dir / "result.json").unlink(missing_ok=True)
+            with atomic(self.dir / name, "wb") as file:
+                file.write(text)
         print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}")
         self.board = exits.enter_context(SummaryWriter(self.dir, purge_step=self.step + 1))
         self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=self.step, disable=None, delay=1))
+        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
         with suppress(ValueError):  # only the main thread can have handlers
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
                 exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
         exits.push(self.suspend)
-        self.clock, self.logged = time.perf_counter(), self.step
+        self.clock, self.began, self.logged = time.perf_counter(), self.step, self.step
 
     def note_signal(self, number: int, _: object) -> None:
-        self.signals.append(number)  # so that the loop stops between two steps
+        self.signals.append(number)  # so that the loop stops where its state is whole
         if self.signals.count(signal.SIGINT) >= 3:  # unless a step hangs
             raise KeyboardInterrupt
+
+    def stop_if_signalled(self) -> None:
+        if self.signals:
+            sys.exit(128 + self.signals[0])
 
     def finished(self) -> bool:
         target = self.args.target_return
@@ -624,6 +666,9 @@ class Run:
 
     def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
         args = self.args
+        if self.step == self.began + args.num_envs:  # only now is an earlier result out of date
+            (self.dir / "result.json").unlink(missing_ok=True)
+        self.longest = max(self.longest, int(self.envs.lengths.max()) + 1)  # an episode under way counts
         self.bar.update(args.num_envs)
         for i, score, length in episodes:  # environment i took step i + 1 of the last E
             scalars = {"charts/episodic_return": score, "charts/episodic_length": length}
@@ -631,30 +676,31 @@ class Run:
             self.returns = [*self.returns[-9:], score]
             self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
         if self.step % args.log_frequency < args.num_envs or self.finished():
-            self.log({"updates": self.updates, "SPS": (self.step - self.logged) / sum(self.spent.values())} | schedules)
+            self.log(schedules)
         if args.eval_episodes and args.eval_frequency and self.step % args.eval_frequency < args.num_envs:
-            scores = evaluate(args, self.agent, self.dir, self.step, self.signals)
+            scores = evaluate(args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
             self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
             self.clock = time.perf_counter()
             self.marks.clear()
         if self.step % args.checkpoint_frequency < args.num_envs or self.finished():
             self.checkpoint()
-        if self.signals:
-            sys.exit(128 + self.signals[0])
+        self.stop_if_signalled()
 
-    def log(self, charts: dict[str, Any]) -> None:
+    def log(self, schedules: dict[str, Any]) -> None:
         self.check_finite()
+        speed = (self.step - self.logged) / (sum(self.spent.values()) or np.nan)  # a coarse clock may not have moved
         if self.marks:
             self.spent.clear()
             for (_, start), (phase, end) in pairwise(self.marks):
                 self.spent[phase] += start.elapsed_time(end)
             self.marks.clear()
+        charts, spent = {"updates": self.updates, "SPS": speed} | schedules, sum(self.spent.values()) or np.nan
         scalars = {f"charts/{name}": x.item() if isinstance(x, Tensor) else x for name, x in charts.items()}
         scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
-        scalars |= {f"time/{x}_share": self.spent[x] / sum(self.spent.values()) for x in ("env", "act", "learn")}
+        scalars |= {f"time/{x}_share": self.spent[x] / spent for x in ("env", "act", "learn")}
         self.write("progress", self.step, scalars)
         if self.bar.disable and self.returns:  # there is no terminal for the bar
-            print(f"step {self.step}, {charts['SPS']:.0f} steps/s, return {np.mean(self.returns):.1f}", flush=True)
+            print(f"step {self.step}, {speed:.0f} steps/s, return {np.mean(self.returns):.1f}", flush=True)
         self.totals, self.counts, self.spent = (defaultdict(int) for _ in range(3))
         self.logged = self.step
 
@@ -671,12 +717,12 @@ class Run:
     def rewrite(self, table: str, columns: list[str]) -> None:
         """Give a CSV file the columns that it lacks, and drop what a killed run logged after its last checkpoint."""
         (path := self.dir / f"{table}.csv").touch()
-        old = csv.DictReader(path.read_text().splitlines())
+        old = csv.DictReader(filter(str.strip, path.read_text("utf-8-sig").splitlines()))
         self.columns[table] = list(dict.fromkeys([*columns, *(old.fieldnames or [])]))
         with atomic(path, "w") as file:
             new = csv.DictWriter(file, self.columns[table], restval="nan", lineterminator="\n")
             new.writeheader()
-            new.writerows(row for row in old if None not in row.values() and int(row["step"]) <= self.step)
+            new.writerows(row for row in old if None not in row.values() and float(row["step"] or "nan") <= self.step)
 
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
@@ -686,41 +732,48 @@ class Run:
     def checkpoint(self) -> None:
         self.check_finite()
         counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
-        state = {"settings": asdict(self.args), "agent": self.agent.state_dict()}
-        state["counters"] = counters | {"seconds": self.seconds, "returns": self.returns}
+        counters |= {"refill_step": self.refill_step, "longest": self.longest}
+        state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
+        state["counters"] = counters | {"id": self.id, "seconds": self.seconds, "returns": self.returns}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
         with atomic(self.dir / "checkpoint.pt", "wb") as file:
             torch.save(FORMAT | state, file)
-        (self.dir / "replay.pt").unlink(missing_ok=True)  # it belonged to the previous checkpoint
 
     def suspend(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind not in (None, KeyboardInterrupt):
+        if kind:
             self.checkpoint()
             with atomic(self.dir / "replay.pt", "wb") as file:
-                torch.save(FORMAT | self.buffer.state_dict(), file)
-            print(f"Saved at step {self.step}. Continue with --resume {self.dir}")
+                torch.save(FORMAT | {"id": self.id, "step": self.step} | self.buffer.state_dict(), file)
+            print(f"Saved at step {self.step}. Continue with --resume {shlex.quote(str(self.dir))}")
 
     def restore(self) -> None:
-        saved = load(self.dir / "checkpoint.pt")
-        self.agent.load_state_dict(saved["agent"])
+        saved = load_agent(self.args, self.envs, self.agent, self.dir)
         vars(self).update(saved["counters"])
         if self.step >= self.args.total_timesteps + self.args.num_envs:
             raise UsageError(f"--total-timesteps must be at least the {self.step} steps done")
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
-        if (self.dir / "replay.pt").exists():
-            self.buffer.load_state_dict(load(self.dir / "replay.pt", mmap=True))
-        elif not self.finished():
-            print("No saved replay: there are no updates until the saved policy has warmed up a new one.")
+        replay = {}
+        if (path := self.dir / "replay.pt").exists():
+            if (replay := load(path, mmap=True))["id"] != self.id:
+                raise UsageError(f"{path} is from another run; move it away")
+            self.buffer.load_state_dict(replay)
+        if replay.get("step") != self.step:
+            self.refill_step = self.step
+        if self.refill_step == self.step > 0 and not self.finished():
+            print(f"No saved replay of step {self.step}: updates wait for fresh steps, and are then made up.")
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
-        result: dict[str, Any] = {"steps": self.step, "eval_returns": [], "eval_mean": None}
-        result |= evaluate(self.args, self.agent, self.dir, self.step, self.signals) if self.args.eval_episodes else {}
-        result |= {"updates": self.updates, "seconds": self.seconds}
-        (self.dir / "result.json").write_text(json.dumps(result, indent=2) + "\n")
-        return result
+        result = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
+        scores: dict[str, Any] = {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
+        if self.args.eval_episodes:
+            scores |= evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+        with atomic(self.dir / "result.json", "w") as file:
+            print(json.dumps(result | scores, indent=2), file=file)
+        (self.dir / "replay.pt").unlink(missing_ok=True)
+        return result | scores
 
 
 @contextmanager
@@ -741,8 +794,19 @@ def load(path: Path, mmap: bool = False) -> dict[str, Any]:
     if algorithm != Args.algorithm or version > FORMAT["format_version"]:
         raise UsageError(f"{path} is from {algorithm}, in format {version}; open it with the script that wrote it")
     if version < FORMAT["format_version"]:
-        raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {path.parent}")
+        folder = shlex.quote(str(path.parent))
+        raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {folder}")
     return state
+
+
+def load_agent(args: Args, envs: Environments, agent: Agent, folder: Path) -> dict[str, Any]:
+    """Give `agent` its saved state, and return the whole checkpoint."""
+    saved = load(folder / "checkpoint.pt")
+    for name, space in saved["spaces"].items():
+        if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
+            raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
+    agent.load_state_dict(saved["agent"])
+    return saved
 
 
 def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
@@ -785,6 +849,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         settings |= {"device": "auto", "cuda_graphs": False, "capture_video": False}
         settings["eval_episodes"] = settings["eval_episodes"] or Args.eval_episodes
     args, hints = tyro.cli(Args, args=argv, default=Args(**settings)), get_type_hints(Args, include_extras=True)
+    args = replace(args, env_kwargs=settings["env_kwargs"] | args.env_kwargs)
     for name, value in asdict(Args(**settings)).items():
         if asdict(args)[name] != value and ("resume" if args.resume else "evaluate") not in get_args(hints[name]):
             raise UsageError(f"--{name.replace('_', '-')} cannot change: the run in {folder} has {value}")
@@ -794,8 +859,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 def main() -> None:
     try:
         print(json.dumps(train(parse_args())))
-    except (UsageError, gym.error.Error, ModuleNotFoundError, filelock.Timeout) as error:
-        sys.exit(f"error: {error}")
+    except (UsageError, filelock.Timeout) as error:
+        sys.exit(f"error: {error}".replace("\n", " "))
 
 
 if __name__ == "__main__":

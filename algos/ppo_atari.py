@@ -26,9 +26,11 @@ import os
 import platform
 import random
 import re
+import shlex
 import signal
 import sys
 import time
+import uuid
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
@@ -132,18 +134,19 @@ def train(args: Args) -> dict[str, Any]:
     machine = set_up(args, envs.atari)  # the same settings, with each `auto` resolved
     agent = Agent(machine, envs.obs_shape, envs.num_actions, torch.device(machine.device))
     if args.evaluate:
-        saved = load(Path(args.evaluate, "checkpoint.pt"))
-        agent.load_state_dict(saved["agent"])
-        return evaluate(args, agent, Path(args.evaluate), saved["counters"]["step"])
+        counters = load_agent(args, envs, agent, Path(args.evaluate))["counters"]
+        return evaluate(args, agent, Path(args.evaluate), counters["step"], counters["longest"])
     rollout = Rollout(args, envs.obs_shape, envs.dtype, agent.device)
 
     with ExitStack() as exits:
         run = Run(args, envs, agent, rollout, exits)
         obs, update = torch.from_numpy(envs.obs), with_graphs(learn, agent, rollout)
+        if run.refill_step == run.step:  # a new run, or one that has lost its unfinished rollout
+            rollout.filled = run.step // args.num_envs % args.num_steps
         while not run.finished():
             learning_rate = learning_rate_at(args, run.step - rollout.filled * args.num_envs)  # at the rollout's start
             action, log_prob, value = agent.sample(obs, run.rng)
-            chosen = ~envs.must_fire  # also where the policy drew FIRE itself: leaving only those in would favour it
+            chosen = envs.must_fire == 0  # not even where the policy drew FIRE too: keeping those would favour it
             run.lap("act")
 
             envs.send(action)
@@ -154,7 +157,7 @@ def train(args: Args) -> dict[str, Any]:
             run.lap("env")
 
             if rollout.filled == args.num_steps:
-                batch = rollout.drain(agent)
+                batch = rollout.drain(agent, fresh=run.step - run.refill_step)
                 if args.center_frames and run.updates == 0:
                     for body in agent.online.bodies:
                         body.encoder.center(batch.obs)
@@ -184,16 +187,17 @@ def learn(args: Args, agent: Agent, rollout: Rollout, rows: Tensor) -> dict[str,
     return agent.update(Batch(*(x.index_select(0, rows).to(agent.device) for x in rollout.batch)))
 
 
-def evaluate(args: Args, agent: Agent, folder: Path, step: int, stop: Sequence[int] = ()) -> dict[str, Any]:
-    """The true scores of whole episodes, in fresh environments. It exits once `stop` holds a signal."""
+def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, stop: Callable = lambda: None) -> dict:
+    """The true scores of whole episodes, in fresh environments. `longest` is the length of training's longest."""
     count = 1 if args.capture_video else max(1, min(args.num_envs, args.eval_episodes))
     quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
-    envs, seeds = Environments(args, evaluation=True), env_seeds(args.seed, 0, count, evaluation=True)
-    rng, returns = np.random.default_rng(seeds), list[float]()
-    with envs.start(seeds), ExitStack() as film:
+    envs, seeds = Environments(args, max(5_000, 2 * longest)), env_seeds(args.seed, 0, count, evaluation=True)
+    rng, returns, cut = np.random.default_rng(seeds), list[float](), 0
+    bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
+    with envs.start(seeds), bar, ExitStack() as film:
         while quota.any():
-            if stop:
-                sys.exit(128 + stop[0])
+            stop()
+            bar.update(len(returns) - bar.n)
             if args.capture_video:
                 if envs.lengths[0] == 0:
                     film.close()
@@ -201,11 +205,15 @@ def evaluate(args: Args, agent: Agent, folder: Path, step: int, stop: Sequence[i
                     video = film.enter_context(import_module("imageio.v2").get_writer(path, fps=30, macro_block_size=2))
                 video.append_data(envs.vector.render()[0])
             envs.send(agent.sample(envs.obs, rng)[0])
-            for i, score, _ in envs.recv()[1]:
+            for i, score, length in envs.recv()[1]:
                 if quota[i] > 0:
                     quota[i] -= 1
                     returns.append(score)
-    return {"steps": step, "eval_returns": returns, "eval_mean": float(np.mean(returns)) if returns else None}
+                    cut += length > envs.cap
+    if cut:
+        print(f"{cut} episodes were cut after {envs.cap} steps; max_episode_steps in --env-kwargs sets the limit")
+    mean = float(np.mean(returns)) if returns else None
+    return {"steps": step, "eval_returns": returns, "eval_mean": mean, "eval_cut": cut}
 
 
 def learning_rate_at(args: Args, step: int) -> float:
@@ -410,7 +418,7 @@ class Rollout:
             column.numpy()[self.filled] = row[name]
         self.filled += 1
 
-    def drain(self, agent: Agent) -> Batch:
+    def drain(self, agent: Agent, fresh: int) -> Batch:
         """Empty a full rollout into the batch. Its observations last until the next `add`."""
         data, args, self.filled = self.data, agent.args, 0
         terminated, cut = data["terminated"].bool(), data["truncated"].bool()
@@ -423,6 +431,9 @@ class Rollout:
         columns = data["action"], data["log_prob"], data["value"], advantage, data["chosen"]
         for column, values in zip(self.batch[1:], columns, strict=True):
             column.copy_(values.flatten())
+        if (lost := advantage.numel() - fresh) > 0:  # in a resume; the `fresh` steps since then stand in for them
+            for column in self.batch:
+                column[:lost] = column[lost + torch.arange(lost) % fresh]
         return self.batch
 
     def state_dict(self) -> dict[str, Any]:
@@ -450,14 +461,57 @@ def make_env(args: Args) -> gym.Env:
     """One environment with observations [K, ...]. Add your own wrappers here; Atari then needs --env-backend sb3."""
     env = gym.make(args.env_id, **args.env_kwargs)
     if not isinstance(env.unwrapped, ale_py.AtariEnv):
-        env = gym.wrappers.TransformReward(gym.wrappers.FlattenObservation(env), lambda x: np.asarray(x).item())
+        list(leaves(env.observation_space, env.observation_space))  # refuses what cannot be flattened
+        env = gym.wrappers.FlattenObservation(Checked(env))
         space = gym.spaces.Box(-np.inf, np.inf, (1, gym.spaces.flatdim(env.observation_space)))
         return gym.wrappers.TransformObservation(env, lambda obs: obs[None].astype(np.float32), space)
-    if args.obs_type == "ram":  # the maximum over two frames would garble its bytes
-        return gym.wrappers.FrameStackObservation(NoopResetEnv(env, 7), 4, padding_type="zero")
-    env = WarpFrame(MaxAndSkipEnv(NoopResetEnv(env, 30), skip=4), args.frame_size, args.frame_size)
-    env = gym.wrappers.ReshapeObservation(env, (args.frame_size, args.frame_size))
-    return gym.wrappers.FrameStackObservation(env, 4, padding_type="zero")
+    if env.unwrapped.get_action_meanings()[0] == "NOOP":  # Backgammon and VideoCheckers have none
+        env = NoopResetEnv(env, 7 if args.obs_type == "ram" else 30)
+    if args.obs_type == "pixels":  # the maximum over two frames would garble the RAM's bytes
+        env = WarpFrame(MaxAndSkipEnv(env, skip=4), args.frame_size, args.frame_size)
+        env = gym.wrappers.ReshapeObservation(env, (args.frame_size, args.frame_size))
+    return gym.wrappers.FrameStackObservation(Checked(env), 4, padding_type="zero")
+
+
+class Checked(gym.Wrapper):
+    """Stops at an observation or a reward that would spoil the run. Drops `info`, whose values may not stack."""
+
+    def reset(self, **options: Any) -> Any:
+        return self.check(self.env.reset(**options)[0]), {}
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, _ = self.env.step(action)
+        if not np.isfinite(np.float32(reward := np.asarray(reward).item())):
+            raise UsageError(f"the reward is not finite: {reward}")
+        return self.check(obs), reward, terminated, truncated, {}
+
+    def check(self, obs: Any) -> Any:
+        for name, space, value in leaves(self.observation_space, obs):
+            if not fits(space, value):
+                raise UsageError(f"the {name} is not finite, or does not fit {space}: {value!r:.200}")
+        return obs
+
+
+def fits(space: Any, value: Any) -> bool:
+    """A Box may be overstepped, as many tasks do, so long as its dtype can hold the value."""
+    try:
+        x = np.asarray(value, float).reshape(space.shape)
+    except (TypeError, ValueError):
+        return False
+    if space.dtype.kind == "f":
+        return bool(np.isfinite(x.astype(np.float32)).all())
+    return np.array_equal(held := x.astype(space.dtype), x) and (isinstance(space, gym.spaces.Box) or held in space)
+
+
+def leaves(space: Any, value: Any, name: str = "observation") -> Iterator[tuple[str, Any, Any]]:
+    """The name, space and value of each array in an observation, however its Dicts and Tuples are nested."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
+            yield from leaves(part, value[key], f"{name}.{key}")
+    elif isinstance(space, gym.spaces.Box | gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
+        yield name, space, value
+    else:
+        raise UsageError(f"the {name} is {space}; only Box and discrete spaces work, alone or in Dicts and Tuples")
 
 
 def atari_rules(args: Args, env: Any) -> dict[str, Any]:
@@ -466,7 +520,7 @@ def atari_rules(args: Args, env: Any) -> dict[str, Any]:
     if spec.kwargs.get("frameskip", 4) not in (1, 4) or len(env.observation_space.shape) != 3:
         raise UsageError("Atari needs RGB frames and a frame skip of 4, as in PongNoFrameskip-v4 or ALE/Pong-v5")
     sticky = ale.getFloat("repeat_action_probability") if args.sticky_actions is None else args.sticky_actions
-    frames = spec.kwargs.get("max_num_frames_per_episode") or 108_000
+    frames = ale.getInt("max_num_frames_per_episode") or 108_000
     rules = {"repeat_action_probability": sticky, "max_num_frames_per_episode": frames, "frameskip": 1}
     if args.obs_type == "ram":
         return rules | {"obs_type": "ram", "frameskip": 4}
@@ -479,21 +533,28 @@ def atari_rules(args: Args, env: Any) -> dict[str, Any]:
 class Environments:
     """E environments of either back end, with Atari's lives, FIRE, reward signs and true scores in one place."""
 
-    def __init__(self, args: Args, evaluation: bool = False):
+    def __init__(self, args: Args, eval_cap: int = 0):
+        """In evaluation, a task with no time limit of its own is cut once it passes `eval_cap` steps."""
         sys.path.append(os.getcwd())  # a module:Id may name a file in the working folder
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-        env: Any = gym.make(args.env_id, **args.env_kwargs)
+        try:
+            env: Any = gym.make(args.env_id, **args.env_kwargs)
+        except (gym.error.Error, ModuleNotFoundError) as error:  # an unknown id, or a missing package
+            raise UsageError(error) from error
         env.close()
         extra = all(map(util.find_spec, ["imageio", "imageio_ffmpeg", "pygame"]))
         if args.capture_video and not (extra and "rgb_array" in env.metadata.get("render_modes", [])):
             raise UsageError("--capture-video needs a task that renders, and `pip install imageio[ffmpeg] pygame-ce`")
         self.atari, self.kwargs = isinstance(env.unwrapped, ale_py.AtariEnv), env.spec.kwargs
-        self.fire = self.atari and env.unwrapped.get_action_meanings()[1] == "FIRE"
+        self.spaces = {"observations": str(env.observation_space), "actions": str(env.action_space)}
         if not self.atari and (args.sticky_actions or args.obs_type == "ram"):
             raise UsageError("--sticky-actions and --obs-type are for Atari alone")
-        limit = {"max_episode_steps": env.spec.max_episode_steps or 100_000}  # so that every evaluation ends
-        rules = atari_rules(args, env) if self.atari else limit if evaluation else {}
-        rules |= {"render_mode": "rgb_array"} if evaluation and args.capture_video else {}
+        self.cap = eval_cap if eval_cap and not (self.atari or env.spec.max_episode_steps) else np.inf
+        rules = atari_rules(args, env) if self.atari else {}
+        rules |= {"max_episode_steps": self.cap + 1} if self.cap < np.inf else {}
+        rules |= {"render_mode": "rgb_array"} if eval_cap and args.capture_video else {}
+        fire = self.atari and env.unwrapped.get_action_meanings()[1] == "FIRE"
+        self.presses = 1 + math.ceil(8 * rules["repeat_action_probability"]) if fire else 0  # stickiness can lose one
         self.native = self.atari and args.env_backend == "native" and not rules.keys() & {"obs_type", "render_mode"}
         self.args = replace(args, env_kwargs=args.env_kwargs | rules)
         env = make_env(self.args)  # its wrappers may change the spaces
@@ -513,8 +574,8 @@ class Environments:
             self.vector: Any = ale_py.AtariVectorEnv(**options, num_envs=count, num_threads=torch.get_num_threads())
         else:
             self.vector = gym.vector.SyncVectorEnv([lambda: make_env(self.args)] * count, autoreset_mode=same_step)
-        self.obs, info = self.vector.reset(seed=seeds if self.native else seeds.tolist())
-        self.lives, self.must_fire = info.get("lives"), np.full(count, self.fire)
+        self.obs, _ = self.vector.reset(seed=seeds if self.native else seeds.tolist())
+        self.lives, self.must_fire = np.zeros(count), np.full(count, self.presses)  # for this many more steps
         self.scores, self.lengths = np.zeros(count), np.zeros(count, int)
         return closing(self.vector)
 
@@ -535,9 +596,10 @@ class Environments:
             episodes.append((i, float(self.scores[i]), int(self.lengths[i])))
             self.scores[i] = self.lengths[i] = 0
         if self.atari:
-            lost_life = ~reset & (info["lives"] > 0) & (info["lives"] < self.lives)
-            reward, terminated = np.sign(reward), terminated | lost_life
-            self.lives, self.must_fire = info["lives"], (reset | lost_life) & self.fire
+            lives = info["lives"] if self.native else np.array([ale.lives() for ale in self.vector.get_attr("ale")])
+            lost_life = ~reset & (lives > 0) & (lives < self.lives)
+            reward, terminated, self.lives = np.sign(reward), terminated | lost_life, lives
+            self.must_fire = np.where(reset | lost_life, self.presses, np.maximum(self.must_fire - 1, 0))
         previous, self.obs = self.obs, obs
         return Transition(previous, self.action, reward, next_obs, terminated, truncated, reset), episodes
 
@@ -639,20 +701,30 @@ class Run:
         name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}")
         self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
         self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
-        self.planned, self.step, self.learned, self.updates, self.seconds = args.total_timesteps, 0, 0, 0, 0.0
+        self.id, self.planned, self.seconds = uuid.uuid4().hex, args.total_timesteps, 0.0
+        self.step = self.learned = self.updates = self.refill_step = self.longest = 0
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
         self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
         self.marks = deque[tuple[str, Any]](maxlen=30_000)
-        if not args.resume and any(self.dir.glob("*")):
+        if args.track and not util.find_spec("wandb"):
+            raise UsageError("--track needs `pip install wandb`")
+        lock = filelock.FileLock(self.dir / ".lock", blocking=False)
+        if args.resume:
+            exits.enter_context(lock)
+            self.restore()
+        exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+        if not args.resume and any(self.dir.glob("[!.]*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
+        exits.enter_context(lock)  # this makes a new run's folder, now that its task has started
         if args.track:
             options = {"project": args.wandb_project_name, "name": str(self.dir), "config": asdict(args)}
-            exits.enter_context(import_module("wandb").init(sync_tensorboard=True, **options))
-        exits.enter_context(filelock.FileLock(self.dir / ".lock", blocking=False))
-        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
-        self.restore() if args.resume else self.checkpoint()
-        exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+            tracked = import_module("wandb").init(id=self.id, resume="allow", sync_tensorboard=True, **options)
+            exits.push(lambda _, error, __: tracked.finish(int(isinstance(error, Exception))))  # a stop is no failure
 
+        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
+        for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
+            self.rewrite(table, ["step", "seconds", *columns])
+        self.checkpoint()  # on a resume too, which may bring a new length
         machine = {"device": agent.args.device, "precision": agent.args.precision, "threads": agent.args.threads}
         libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
         versions = {name: sys.modules[name].__version__ for name in libraries}
@@ -660,23 +732,26 @@ class Run:
         for name, text in {"config.json": json.dumps(config, indent=2).encode(), "script.py": SOURCE}.items():
             if (self.dir / name).exists() and not (first := self.dir / name.replace(".", ".first.")).exists():
                 (self.dir / name).rename(first)
-            (self.dir / name).write_bytes(text)
-        for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
-            self.rewrite(table, ["step", "seconds", *columns])
-        (self.dir / "result.json").unlink(missing_ok=True)
+            with atomic(self.dir / name, "wb") as file:
+                file.write(text)
         print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}")
         self.board = exits.enter_context(SummaryWriter(self.dir, purge_step=self.step + 1))
         self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=self.step, disable=None, delay=1))
+        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
         with suppress(ValueError):  # only the main thread can have handlers
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
                 exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
         exits.push(self.suspend)
-        self.clock, self.logged = time.perf_counter(), self.step
+        self.clock, self.began, self.logged = time.perf_counter(), self.step, self.step
 
     def note_signal(self, number: int, _: object) -> None:
-        self.signals.append(number)  # so that the loop stops between two steps
+        self.signals.append(number)  # so that the loop stops where its state is whole
         if self.signals.count(signal.SIGINT) >= 3:  # unless a step hangs
             raise KeyboardInterrupt
+
+    def stop_if_signalled(self) -> None:
+        if self.signals:
+            sys.exit(128 + self.signals[0])
 
     def finished(self) -> bool:
         target = self.args.target_return
@@ -698,6 +773,9 @@ class Run:
 
     def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
         args = self.args
+        if self.step == self.began + args.num_envs:  # only now is an earlier result out of date
+            (self.dir / "result.json").unlink(missing_ok=True)
+        self.longest = max(self.longest, int(self.envs.lengths.max()) + 1)  # an episode under way counts
         self.bar.update(args.num_envs)
         for i, score, length in episodes:  # environment i took step i + 1 of the last E
             scalars = {"charts/episodic_return": score, "charts/episodic_length": length}
@@ -705,30 +783,31 @@ class Run:
             self.returns = [*self.returns[-9:], score]
             self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
         if self.step % args.log_frequency < args.num_envs or self.finished():
-            self.log({"updates": self.updates, "SPS": (self.step - self.logged) / sum(self.spent.values())} | schedules)
+            self.log(schedules)
         if args.eval_episodes and args.eval_frequency and self.step % args.eval_frequency < args.num_envs:
-            scores = evaluate(args, self.agent, self.dir, self.step, self.signals)
+            scores = evaluate(args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
             self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
             self.clock = time.perf_counter()
             self.marks.clear()
         if self.step % args.checkpoint_frequency < args.num_envs or self.finished():
             self.checkpoint()
-        if self.signals:
-            sys.exit(128 + self.signals[0])
+        self.stop_if_signalled()
 
-    def log(self, charts: dict[str, Any]) -> None:
+    def log(self, schedules: dict[str, Any]) -> None:
         self.check_finite()
+        speed = (self.step - self.logged) / (sum(self.spent.values()) or np.nan)  # a coarse clock may not have moved
         if self.marks:
             self.spent.clear()
             for (_, start), (phase, end) in pairwise(self.marks):
                 self.spent[phase] += start.elapsed_time(end)
             self.marks.clear()
+        charts, spent = {"updates": self.updates, "SPS": speed} | schedules, sum(self.spent.values()) or np.nan
         scalars = {f"charts/{name}": x.item() if isinstance(x, Tensor) else x for name, x in charts.items()}
         scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
-        scalars |= {f"time/{x}_share": self.spent[x] / sum(self.spent.values()) for x in ("env", "act", "learn")}
+        scalars |= {f"time/{x}_share": self.spent[x] / spent for x in ("env", "act", "learn")}
         self.write("progress", self.step, scalars)
         if self.bar.disable and self.returns:  # there is no terminal for the bar
-            print(f"step {self.step}, {charts['SPS']:.0f} steps/s, return {np.mean(self.returns):.1f}", flush=True)
+            print(f"step {self.step}, {speed:.0f} steps/s, return {np.mean(self.returns):.1f}", flush=True)
         self.totals, self.counts, self.spent = (defaultdict(int) for _ in range(3))
         self.logged = self.step
 
@@ -745,12 +824,12 @@ class Run:
     def rewrite(self, table: str, columns: list[str]) -> None:
         """Give a CSV file the columns that it lacks, and drop what a killed run logged after its last checkpoint."""
         (path := self.dir / f"{table}.csv").touch()
-        old = csv.DictReader(path.read_text().splitlines())
+        old = csv.DictReader(filter(str.strip, path.read_text("utf-8-sig").splitlines()))
         self.columns[table] = list(dict.fromkeys([*columns, *(old.fieldnames or [])]))
         with atomic(path, "w") as file:
             new = csv.DictWriter(file, self.columns[table], restval="nan", lineterminator="\n")
             new.writeheader()
-            new.writerows(row for row in old if None not in row.values() and int(row["step"]) <= self.step)
+            new.writerows(row for row in old if None not in row.values() and float(row["step"] or "nan") <= self.step)
 
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
@@ -760,41 +839,48 @@ class Run:
     def checkpoint(self) -> None:
         self.check_finite()
         counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
-        state = {"settings": asdict(self.args), "agent": self.agent.state_dict()}
-        state["counters"] = counters | {"seconds": self.seconds, "returns": self.returns}
+        counters |= {"refill_step": self.refill_step, "longest": self.longest}
+        state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
+        state["counters"] = counters | {"id": self.id, "seconds": self.seconds, "returns": self.returns}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
         with atomic(self.dir / "checkpoint.pt", "wb") as file:
             torch.save(FORMAT | state, file)
-        (self.dir / "replay.pt").unlink(missing_ok=True)  # it belonged to the previous checkpoint
 
     def suspend(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind not in (None, KeyboardInterrupt):
+        if kind:
             self.checkpoint()
             with atomic(self.dir / "replay.pt", "wb") as file:
-                torch.save(FORMAT | self.buffer.state_dict(), file)
-            print(f"Saved at step {self.step}. Continue with --resume {self.dir}")
+                torch.save(FORMAT | {"id": self.id, "step": self.step} | self.buffer.state_dict(), file)
+            print(f"Saved at step {self.step}. Continue with --resume {shlex.quote(str(self.dir))}")
 
     def restore(self) -> None:
-        saved = load(self.dir / "checkpoint.pt")
-        self.agent.load_state_dict(saved["agent"])
+        saved = load_agent(self.args, self.envs, self.agent, self.dir)
         vars(self).update(saved["counters"])
         if self.step >= self.args.total_timesteps + self.args.num_envs:
             raise UsageError(f"--total-timesteps must be at least the {self.step} steps done")
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
-        if (self.dir / "replay.pt").exists():
-            self.buffer.load_state_dict(load(self.dir / "replay.pt", mmap=True))
-        elif not self.finished():
-            print("No saved replay: there are no updates until the saved policy has warmed up a new one.")
+        replay = {}
+        if (path := self.dir / "replay.pt").exists():
+            if (replay := load(path, mmap=True))["id"] != self.id:
+                raise UsageError(f"{path} is from another run; move it away")
+            self.buffer.load_state_dict(replay)
+        if replay.get("step") != self.step:
+            self.refill_step = self.step
+        if self.refill_step == self.step > 0 and not self.finished():
+            print(f"No saved replay of step {self.step}: updates wait for fresh steps, and are then made up.")
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
-        result: dict[str, Any] = {"steps": self.step, "eval_returns": [], "eval_mean": None}
-        result |= evaluate(self.args, self.agent, self.dir, self.step, self.signals) if self.args.eval_episodes else {}
-        result |= {"updates": self.updates, "seconds": self.seconds}
-        (self.dir / "result.json").write_text(json.dumps(result, indent=2) + "\n")
-        return result
+        result = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
+        scores: dict[str, Any] = {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
+        if self.args.eval_episodes:
+            scores |= evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+        with atomic(self.dir / "result.json", "w") as file:
+            print(json.dumps(result | scores, indent=2), file=file)
+        (self.dir / "replay.pt").unlink(missing_ok=True)
+        return result | scores
 
 
 @contextmanager
@@ -815,8 +901,19 @@ def load(path: Path, mmap: bool = False) -> dict[str, Any]:
     if algorithm != Args.algorithm or version > FORMAT["format_version"]:
         raise UsageError(f"{path} is from {algorithm}, in format {version}; open it with the script that wrote it")
     if version < FORMAT["format_version"]:
-        raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {path.parent}")
+        folder = shlex.quote(str(path.parent))
+        raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {folder}")
     return state
+
+
+def load_agent(args: Args, envs: Environments, agent: Agent, folder: Path) -> dict[str, Any]:
+    """Give `agent` its saved state, and return the whole checkpoint."""
+    saved = load(folder / "checkpoint.pt")
+    for name, space in saved["spaces"].items():
+        if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
+            raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
+    agent.load_state_dict(saved["agent"])
+    return saved
 
 
 def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
@@ -857,6 +954,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         settings |= {"device": "auto", "cuda_graphs": False, "capture_video": False}
         settings["eval_episodes"] = settings["eval_episodes"] or Args.eval_episodes
     args, hints = tyro.cli(Args, args=argv, default=Args(**settings)), get_type_hints(Args, include_extras=True)
+    args = replace(args, env_kwargs=settings["env_kwargs"] | args.env_kwargs)
     for name, value in asdict(Args(**settings)).items():
         if asdict(args)[name] != value and ("resume" if args.resume else "evaluate") not in get_args(hints[name]):
             raise UsageError(f"--{name.replace('_', '-')} cannot change: the run in {folder} has {value}")
@@ -866,8 +964,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 def main() -> None:
     try:
         print(json.dumps(train(parse_args())))
-    except (UsageError, gym.error.Error, ModuleNotFoundError, filelock.Timeout) as error:
-        sys.exit(f"error: {error}")
+    except (UsageError, filelock.Timeout) as error:
+        sys.exit(f"error: {error}".replace("\n", " "))
 
 
 if __name__ == "__main__":

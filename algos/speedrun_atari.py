@@ -25,9 +25,11 @@ import os
 import platform
 import random
 import re
+import shlex
 import signal
 import sys
 import time
+import uuid
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
@@ -112,39 +114,33 @@ def train(args: Args) -> dict[str, Any]:
     torch.set_num_threads(math.ceil(torch.get_num_threads() / 2))  # the emulators run undisturbed on the other half
     agent = Agent(machine, envs.num_actions, torch.device(machine.device))
     if args.evaluate:
-        saved = load(Path(args.evaluate, "checkpoint.pt"))
-        agent.load_state_dict(saved["agent"])
-        return evaluate(args, agent, Path(args.evaluate), saved["counters"]["step"])
+        counters = load_agent(args, envs, agent, Path(args.evaluate))["counters"]
+        return evaluate(args, agent, Path(args.evaluate), counters["step"], counters["longest"])
     buffer = ReplayBuffer(args, (4, 64, 64), torch.uint8, agent.device)
 
     with ExitStack() as exits:
         run = Run(args, envs, agent, buffer, exits)
         obs, update = torch.from_numpy(envs.obs), with_graphs(learn, agent, buffer)
-        if not len(buffer):  # a new run, or one that was saved without its replay
-            run.learned = run.step + args.learning_starts
         while not run.finished():
-            epsilon = epsilon_at(args, run.step, run.planned)
-            learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps)
+            epsilon, learning_rate = epsilon_at(args, run.step, run.planned), learning_rate_at(args, run.step)
             envs.send(epsilon_greedy(agent, obs, epsilon, run.rng))
-            run.step += args.num_envs
             run.lap("act")
 
-            # Learn while the emulators work. Steps are counted off singly, so no period depends on their number.
-            agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
-            n_step, gamma = horizon_at(args, run.step)
-            while run.learned < run.step and len(buffer) >= n_step * args.num_envs:
-                run.learned += 1
-                if run.learned % args.train_frequency == 0:
+            n_step, gamma = horizon_at(args, run.step + args.num_envs)
+            for step in steps_due(args, run, ready=len(buffer) >= n_step * args.num_envs):  # the emulators work on
+                if step % args.train_frequency == 0:
+                    agent.optimizer.param_groups[0]["lr"].fill_(learning_rate_at(args, step - 1))
                     if run.updates == 0:
                         agent.online.center(buffer.sample(1024, 1, gamma).next_obs)
                         agent.sync_target()
                     run.record_update(update(n_step, torch.full((), gamma, device=buffer.device)))
-                if run.learned % args.target_network_frequency == 0:
+                if step % args.target_network_frequency == 0:
                     agent.sync_target()
             run.lap("learn")
 
             transition, episodes = envs.recv()
             obs = buffer.add(transition, envs.obs)
+            run.step += args.num_envs
             run.lap("env")
             run.record_step(episodes, epsilon=epsilon, learning_rate=learning_rate)  # logs, evaluates and saves
         return run.finish()
@@ -155,16 +151,27 @@ def learn(args: Args, agent: Agent, buffer: ReplayBuffer, n_step: int, gamma: Te
     return agent.update(buffer.sample(args.batch_size, n_step, gamma))
 
 
-def evaluate(args: Args, agent: Agent, folder: Path, step: int, stop: Sequence[int] = ()) -> dict[str, Any]:
-    """The true scores of whole episodes, in fresh environments. It exits once `stop` holds a signal."""
+def steps_due(args: Args, run: Run, ready: bool) -> Iterator[int]:
+    """The steps up to those under way, singly, so that no period depends on E. They wait while a replay refills."""
+    end = run.step + args.num_envs
+    if ready and end >= min(run.refill_step + args.learning_starts, args.total_timesteps):
+        for step in range(max(run.learned, args.learning_starts) + 1, end + 1):
+            run.stop_if_signalled()
+            yield step
+            run.learned = step
+
+
+def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, stop: Callable = lambda: None) -> dict:
+    """The true scores of whole episodes, in fresh environments. The emulator ends each, however long the `longest`."""
     count = 1 if args.capture_video else max(1, min(args.num_envs, args.eval_episodes))
     quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
     envs, seeds = Environments(args, evaluation=True), env_seeds(args.seed, 0, count, evaluation=True)
     rng, returns = np.random.default_rng(seeds), list[float]()
-    with envs.start(seeds), ExitStack() as film:
+    bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
+    with envs.start(seeds), bar, ExitStack() as film:
         while quota.any():
-            if stop:
-                sys.exit(128 + stop[0])
+            stop()
+            bar.update(len(returns) - bar.n)
             if args.capture_video:
                 if envs.lengths[0] == 0:
                     film.close()
@@ -188,6 +195,10 @@ def epsilon_at(args: Args, step: int, planned: int) -> float:
     """`planned` is the length that the run began with: extending it must not raise epsilon again."""
     left = max(0.0, 1 - step / max(1, round(args.exploration_fraction * planned)))
     return 1.0 if step < args.learning_starts else args.end_e + (1 - args.end_e) * left
+
+
+def learning_rate_at(args: Args, step: int) -> float:
+    return args.learning_rate * (1 - step / args.total_timesteps)
 
 
 def horizon_at(args: Args, step: int) -> tuple[int, float]:
@@ -444,7 +455,10 @@ class Environments:
 
     def __init__(self, args: Args, evaluation: bool = False):
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-        env: Any = gym.make(args.env_id, **args.env_kwargs)
+        try:
+            env: Any = gym.make(args.env_id, **args.env_kwargs)
+        except (gym.error.Error, ModuleNotFoundError) as error:  # an unknown id, or a missing package
+            raise UsageError(error) from error
         env.close()
         kwargs = env.spec.kwargs
         known = {"game", "frameskip", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
@@ -454,11 +468,13 @@ class Environments:
             raise UsageError(f"this script takes no wrappers, and only the settings {sorted(known)}")
         if args.capture_video and not all(map(util.find_spec, ["imageio", "imageio_ffmpeg"])):
             raise UsageError("--capture-video needs `pip install imageio[ffmpeg]`")
-        sticky = kwargs.get("repeat_action_probability", 0.25) if args.sticky_actions is None else args.sticky_actions
+        ale, fire = env.unwrapped.ale, env.unwrapped.get_action_meanings()[1] == "FIRE"
+        sticky = ale.getFloat("repeat_action_probability") if args.sticky_actions is None else args.sticky_actions
+        self.presses = 1 + math.ceil(8 * sticky) if fire else 0  # of FIRE at each serve: stickiness can lose one
         self.rules = kwargs | {"repeat_action_probability": sticky, "frameskip": 4}
         self.threads = CORES if args.threads == "auto" else args.threads
-        self.filming, self.fire = evaluation and args.capture_video, env.unwrapped.get_action_meanings()[1] == "FIRE"
-        self.num_actions = int(env.action_space.n)
+        self.filming, self.num_actions = evaluation and args.capture_video, int(env.action_space.n)
+        self.spaces = {"observations": str(env.observation_space), "actions": str(env.action_space)}
         self.protocol = {"num_actions": self.num_actions, "atari": True} | self.rules
 
     def start(self, seeds: np.ndarray) -> closing:
@@ -470,7 +486,7 @@ class Environments:
             self.twin: Any = ale_py.AtariVectorEnv(**options, img_height=210, img_width=160, grayscale=False)
             self.picture: np.ndarray = self.twin.reset(seed=seeds)[0][0, -1]
         self.obs, info = self.vector.reset(seed=seeds)
-        self.lives, self.must_fire = info["lives"], np.full(count, self.fire)
+        self.lives, self.must_fire = info["lives"], np.full(count, self.presses)  # for this many more steps
         self.scores, self.lengths = np.zeros(count), np.zeros(count, int)
         return closing(self.vector)
 
@@ -491,8 +507,8 @@ class Environments:
             episodes.append((i, float(self.scores[i]), int(self.lengths[i])))
             self.scores[i] = self.lengths[i] = 0
         lost_life = ~reset & (info["lives"] > 0) & (info["lives"] < self.lives)
-        reward, terminated = np.sign(reward), terminated | lost_life
-        self.lives, self.must_fire = info["lives"], (reset | lost_life) & self.fire
+        reward, terminated, self.lives = np.sign(reward), terminated | lost_life, info["lives"]
+        self.must_fire = np.where(reset | lost_life, self.presses, np.maximum(self.must_fire - 1, 0))
         previous, self.obs = self.obs, obs
         return Transition(previous, self.action, reward, next_obs, terminated, truncated, reset), episodes
 
@@ -594,20 +610,30 @@ class Run:
         name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}")
         self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
         self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
-        self.planned, self.step, self.learned, self.updates, self.seconds = args.total_timesteps, 0, 0, 0, 0.0
+        self.id, self.planned, self.seconds = uuid.uuid4().hex, args.total_timesteps, 0.0
+        self.step = self.learned = self.updates = self.refill_step = self.longest = 0
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
         self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
         self.marks = deque[tuple[str, Any]](maxlen=30_000)
-        if not args.resume and any(self.dir.glob("*")):
+        if args.track and not util.find_spec("wandb"):
+            raise UsageError("--track needs `pip install wandb`")
+        lock = filelock.FileLock(self.dir / ".lock", blocking=False)
+        if args.resume:
+            exits.enter_context(lock)
+            self.restore()
+        exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+        if not args.resume and any(self.dir.glob("[!.]*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
+        exits.enter_context(lock)  # this makes a new run's folder, now that its task has started
         if args.track:
             options = {"project": args.wandb_project_name, "name": str(self.dir), "config": asdict(args)}
-            exits.enter_context(import_module("wandb").init(sync_tensorboard=True, **options))
-        exits.enter_context(filelock.FileLock(self.dir / ".lock", blocking=False))
-        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
-        self.restore() if args.resume else self.checkpoint()
-        exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+            tracked = import_module("wandb").init(id=self.id, resume="allow", sync_tensorboard=True, **options)
+            exits.push(lambda _, error, __: tracked.finish(int(isinstance(error, Exception))))  # a stop is no failure
 
+        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
+        for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
+            self.rewrite(table, ["step", "seconds", *columns])
+        self.checkpoint()  # on a resume too, which may bring a new length
         machine = {"device": agent.args.device, "precision": agent.args.precision, "threads": agent.args.threads}
         libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
         versions = {name: sys.modules[name].__version__ for name in libraries}
@@ -615,23 +641,26 @@ class Run:
         for name, text in {"config.json": json.dumps(config, indent=2).encode(), "script.py": SOURCE}.items():
             if (self.dir / name).exists() and not (first := self.dir / name.replace(".", ".first.")).exists():
                 (self.dir / name).rename(first)
-            (self.dir / name).write_bytes(text)
-        for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
-            self.rewrite(table, ["step", "seconds", *columns])
-        (self.dir / "result.json").unlink(missing_ok=True)
+            with atomic(self.dir / name, "wb") as file:
+                file.write(text)
         print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}")
         self.board = exits.enter_context(SummaryWriter(self.dir, purge_step=self.step + 1))
         self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=self.step, disable=None, delay=1))
+        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
         with suppress(ValueError):  # only the main thread can have handlers
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
                 exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
         exits.push(self.suspend)
-        self.clock, self.logged = time.perf_counter(), self.step
+        self.clock, self.began, self.logged = time.perf_counter(), self.step, self.step
 
     def note_signal(self, number: int, _: object) -> None:
-        self.signals.append(number)  # so that the loop stops between two steps
+        self.signals.append(number)  # so that the loop stops where its state is whole
         if self.signals.count(signal.SIGINT) >= 3:  # unless a step hangs
             raise KeyboardInterrupt
+
+    def stop_if_signalled(self) -> None:
+        if self.signals:
+            sys.exit(128 + self.signals[0])
 
     def finished(self) -> bool:
         target = self.args.target_return
@@ -653,6 +682,9 @@ class Run:
 
     def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
         args = self.args
+        if self.step == self.began + args.num_envs:  # only now is an earlier result out of date
+            (self.dir / "result.json").unlink(missing_ok=True)
+        self.longest = max(self.longest, int(self.envs.lengths.max()) + 1)  # an episode under way counts
         self.bar.update(args.num_envs)
         for i, score, length in episodes:  # environment i took step i + 1 of the last E
             scalars = {"charts/episodic_return": score, "charts/episodic_length": length}
@@ -660,30 +692,31 @@ class Run:
             self.returns = [*self.returns[-9:], score]
             self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
         if self.step % args.log_frequency < args.num_envs or self.finished():
-            self.log({"updates": self.updates, "SPS": (self.step - self.logged) / sum(self.spent.values())} | schedules)
+            self.log(schedules)
         if args.eval_episodes and args.eval_frequency and self.step % args.eval_frequency < args.num_envs:
-            scores = evaluate(args, self.agent, self.dir, self.step, self.signals)
+            scores = evaluate(args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
             self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
             self.clock = time.perf_counter()
             self.marks.clear()
         if self.step % args.checkpoint_frequency < args.num_envs or self.finished():
             self.checkpoint()
-        if self.signals:
-            sys.exit(128 + self.signals[0])
+        self.stop_if_signalled()
 
-    def log(self, charts: dict[str, Any]) -> None:
+    def log(self, schedules: dict[str, Any]) -> None:
         self.check_finite()
+        speed = (self.step - self.logged) / (sum(self.spent.values()) or np.nan)  # a coarse clock may not have moved
         if self.marks:
             self.spent.clear()
             for (_, start), (phase, end) in pairwise(self.marks):
                 self.spent[phase] += start.elapsed_time(end)
             self.marks.clear()
+        charts, spent = {"updates": self.updates, "SPS": speed} | schedules, sum(self.spent.values()) or np.nan
         scalars = {f"charts/{name}": x.item() if isinstance(x, Tensor) else x for name, x in charts.items()}
         scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
-        scalars |= {f"time/{x}_share": self.spent[x] / sum(self.spent.values()) for x in ("env", "act", "learn")}
+        scalars |= {f"time/{x}_share": self.spent[x] / spent for x in ("env", "act", "learn")}
         self.write("progress", self.step, scalars)
         if self.bar.disable and self.returns:  # there is no terminal for the bar
-            print(f"step {self.step}, {charts['SPS']:.0f} steps/s, return {np.mean(self.returns):.1f}", flush=True)
+            print(f"step {self.step}, {speed:.0f} steps/s, return {np.mean(self.returns):.1f}", flush=True)
         self.totals, self.counts, self.spent = (defaultdict(int) for _ in range(3))
         self.logged = self.step
 
@@ -700,12 +733,12 @@ class Run:
     def rewrite(self, table: str, columns: list[str]) -> None:
         """Give a CSV file the columns that it lacks, and drop what a killed run logged after its last checkpoint."""
         (path := self.dir / f"{table}.csv").touch()
-        old = csv.DictReader(path.read_text().splitlines())
+        old = csv.DictReader(filter(str.strip, path.read_text("utf-8-sig").splitlines()))
         self.columns[table] = list(dict.fromkeys([*columns, *(old.fieldnames or [])]))
         with atomic(path, "w") as file:
             new = csv.DictWriter(file, self.columns[table], restval="nan", lineterminator="\n")
             new.writeheader()
-            new.writerows(row for row in old if None not in row.values() and int(row["step"]) <= self.step)
+            new.writerows(row for row in old if None not in row.values() and float(row["step"] or "nan") <= self.step)
 
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
@@ -715,41 +748,48 @@ class Run:
     def checkpoint(self) -> None:
         self.check_finite()
         counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
-        state = {"settings": asdict(self.args), "agent": self.agent.state_dict()}
-        state["counters"] = counters | {"seconds": self.seconds, "returns": self.returns}
+        counters |= {"refill_step": self.refill_step, "longest": self.longest}
+        state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
+        state["counters"] = counters | {"id": self.id, "seconds": self.seconds, "returns": self.returns}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
         with atomic(self.dir / "checkpoint.pt", "wb") as file:
             torch.save(FORMAT | state, file)
-        (self.dir / "replay.pt").unlink(missing_ok=True)  # it belonged to the previous checkpoint
 
     def suspend(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind not in (None, KeyboardInterrupt):
+        if kind:
             self.checkpoint()
             with atomic(self.dir / "replay.pt", "wb") as file:
-                torch.save(FORMAT | self.buffer.state_dict(), file)
-            print(f"Saved at step {self.step}. Continue with --resume {self.dir}")
+                torch.save(FORMAT | {"id": self.id, "step": self.step} | self.buffer.state_dict(), file)
+            print(f"Saved at step {self.step}. Continue with --resume {shlex.quote(str(self.dir))}")
 
     def restore(self) -> None:
-        saved = load(self.dir / "checkpoint.pt")
-        self.agent.load_state_dict(saved["agent"])
+        saved = load_agent(self.args, self.envs, self.agent, self.dir)
         vars(self).update(saved["counters"])
         if self.step >= self.args.total_timesteps + self.args.num_envs:
             raise UsageError(f"--total-timesteps must be at least the {self.step} steps done")
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
-        if (self.dir / "replay.pt").exists():
-            self.buffer.load_state_dict(load(self.dir / "replay.pt", mmap=True))
-        elif not self.finished():
-            print("No saved replay: there are no updates until the saved policy has warmed up a new one.")
+        replay = {}
+        if (path := self.dir / "replay.pt").exists():
+            if (replay := load(path, mmap=True))["id"] != self.id:
+                raise UsageError(f"{path} is from another run; move it away")
+            self.buffer.load_state_dict(replay)
+        if replay.get("step") != self.step:
+            self.refill_step = self.step
+        if self.refill_step == self.step > 0 and not self.finished():
+            print(f"No saved replay of step {self.step}: updates wait for fresh steps, and are then made up.")
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
-        result: dict[str, Any] = {"steps": self.step, "eval_returns": [], "eval_mean": None}
-        result |= evaluate(self.args, self.agent, self.dir, self.step, self.signals) if self.args.eval_episodes else {}
-        result |= {"updates": self.updates, "seconds": self.seconds}
-        (self.dir / "result.json").write_text(json.dumps(result, indent=2) + "\n")
-        return result
+        result = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
+        scores: dict[str, Any] = {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
+        if self.args.eval_episodes:
+            scores |= evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+        with atomic(self.dir / "result.json", "w") as file:
+            print(json.dumps(result | scores, indent=2), file=file)
+        (self.dir / "replay.pt").unlink(missing_ok=True)
+        return result | scores
 
 
 @contextmanager
@@ -770,8 +810,19 @@ def load(path: Path, mmap: bool = False) -> dict[str, Any]:
     if algorithm != Args.algorithm or version > FORMAT["format_version"]:
         raise UsageError(f"{path} is from {algorithm}, in format {version}; open it with the script that wrote it")
     if version < FORMAT["format_version"]:
-        raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {path.parent}")
+        folder = shlex.quote(str(path.parent))
+        raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {folder}")
     return state
+
+
+def load_agent(args: Args, envs: Environments, agent: Agent, folder: Path) -> dict[str, Any]:
+    """Give `agent` its saved state, and return the whole checkpoint."""
+    saved = load(folder / "checkpoint.pt")
+    for name, space in saved["spaces"].items():
+        if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
+            raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
+    agent.load_state_dict(saved["agent"])
+    return saved
 
 
 def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
@@ -811,6 +862,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         settings |= {"device": "auto", "cuda_graphs": False, "capture_video": False}
         settings["eval_episodes"] = settings["eval_episodes"] or Args.eval_episodes
     args, hints = tyro.cli(Args, args=argv, default=Args(**settings)), get_type_hints(Args, include_extras=True)
+    args = replace(args, env_kwargs=settings["env_kwargs"] | args.env_kwargs)
     for name, value in asdict(Args(**settings)).items():
         if asdict(args)[name] != value and ("resume" if args.resume else "evaluate") not in get_args(hints[name]):
             raise UsageError(f"--{name.replace('_', '-')} cannot change: the run in {folder} has {value}")
@@ -820,8 +872,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 def main() -> None:
     try:
         print(json.dumps(train(parse_args())))
-    except (UsageError, gym.error.Error, ModuleNotFoundError, filelock.Timeout) as error:
-        sys.exit(f"error: {error}")
+    except (UsageError, filelock.Timeout) as error:
+        sys.exit(f"error: {error}".replace("\n", " "))
 
 
 if __name__ == "__main__":

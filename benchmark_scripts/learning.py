@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tyro
-from speed import ALGOS, CORES, RESULTS, Row, hardware, read_rows, write_rows
+from toolkit.machine import ALGOS, CORES, RESULTS, hardware
+from toolkit.tables import Row, read_rows, write_rows
 
 
 def start(name: str, folder: Path, flags: str) -> subprocess.Popen:
@@ -30,15 +31,15 @@ def await_set_up(process: subprocess.Popen, folder: Path) -> None:
         time.sleep(0.1)
 
 
-def whole_rows(path: Path) -> list[Row]:
-    return [row for row in read_rows(path) if None not in row.values()] if path.exists() else []
+def rows_so_far(path: Path) -> list[Row]:
+    return read_rows(path) if path.exists() else []
 
 
 def record(folders: dict[Any, Path], out: Path, machine: str) -> list[Row]:
     rows, games = [], []
     for name, folder in folders.items():
-        episodes = whole_rows(folder / "episodes.csv")
-        last = (whole_rows(folder / "progress.csv") or [{"step": 0, "seconds": 0}])[-1]
+        episodes = rows_so_far(folder / "episodes.csv")
+        last = (rows_so_far(folder / "progress.csv") or [{"step": 0, "seconds": 0}])[-1]
         last_ten = statistics.mean([float(x["return"]) for x in episodes[-10:]] or [math.nan])
         rows.append({"script": name, "steps": last["step"], "seconds": last["seconds"], "last_ten": last_ten})
         games += [{"script": name} | episode for episode in episodes]

@@ -7,6 +7,8 @@ run it again; a run that is already upgraded is left as it is.
 """
 
 import argparse
+import csv
+import hashlib
 import json
 import os
 import sys
@@ -118,6 +120,16 @@ def upgrade_settings(settings: State, counters: State, protocol: State) -> State
     return new
 
 
+def new_counters(folder: Path, state: State) -> State:
+    """The run's id comes from its old checkpoint, so that a second call gives the same one."""
+    log = folder / "episodes.csv"
+    rows = csv.DictReader(log.read_text("utf-8-sig").splitlines() if log.exists() else [])
+    lengths = [int(float(row["length"])) for row in rows if row.get("length")]
+    longest = max(lengths, default=state["counters"]["step"] // state["settings"]["num_envs"])
+    digest = hashlib.sha256((folder / "checkpoint.pt").read_bytes())
+    return {"id": digest.hexdigest()[:32], "longest": longest, "refill_step": 0}
+
+
 def upgrade_replay(replay: State, settings: State) -> None:
     """Only DQN's priorities change: from a tree that caught up when it was sampled to one number a row."""
     if tree := replay.pop("priorities", None):
@@ -145,12 +157,15 @@ def upgrade_run(folder: Path) -> str:
         protocol = json.loads(config.read_text())["protocol"] if config.exists() else {}
         upgrade_agent(state["agent"], algorithm, settings)
         state |= {"format_version": 2, "settings": upgrade_settings(settings, state["counters"], protocol)}
+        state["counters"] |= new_counters(folder, state)
+        state["spaces"] = {name: protocol[name] for name in ("obs_size", "actions") if name in protocol}  # DDPG's
 
         # The checkpoint is written last: until then the scripts refuse the run, and a second call finishes it.
         if (folder / "replay.pt").exists() and (replay := read(folder / "replay.pt"))["format_version"] == 1:
             upgrade_replay(replay, settings)
+            replay |= {"format_version": 2, "id": state["counters"]["id"], "step": state["counters"]["step"]}
             with replacing(folder / "replay.pt") as file:
-                torch.save(replay | {"format_version": 2}, file)
+                torch.save(replay, file)
         with replacing(folder / "checkpoint.format1.pt") as file:
             file.write(path.read_bytes())
         with replacing(path) as file:

@@ -21,10 +21,11 @@ import numpy as np
 import torch
 import tyro
 from sb3_contrib import RecurrentPPO
-from speed import ALGOS, CORES, RESULTS, Row, hardware, write_rows
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
+from toolkit.machine import ALGOS, CORES, RESULTS, hardware
+from toolkit.tables import Row, write_rows
 
 sys.path.append(str(ALGOS))
 sacd = importlib.import_module("sacd_rnn_pomdp")
@@ -89,11 +90,12 @@ def solve_one(runs: Path, name: str, seed: int, flags: str) -> None:
     task, folder, play = TASKS[name], runs / f"{name}_{seed}", sacd.evaluate
     referee = Referee(task.bar, seed)
 
-    def judged(args: Any, agent: Any, folder: Path, step: int, stop: list[int]) -> Row:
+    def judged(args: Any, agent: Any, folder: Path, step: int, longest: int, stop: Callable) -> Row:
         def mean_return(episodes: int, seed: int) -> float:
-            return play(replace(args, eval_episodes=episodes, seed=seed), agent, folder, step)["eval_mean"]
+            return play(replace(args, eval_episodes=episodes, seed=seed), agent, folder, step, longest)["eval_mean"]
 
-        if not stop and referee.solved(step, mean_return):
+        stop()
+        if referee.solved(step, mean_return):
             signal.raise_signal(signal.SIGTERM)  # the script saves, as it would for a user
         return {"eval_mean": referee.curve[-1][1]}
 

@@ -5,17 +5,19 @@ python benchmark_scripts/report.py runs/smoke --out runs/smoke_report
 
 import csv
 import math
-import re
 import statistics
 import sys
-from collections.abc import Iterable
+from collections import defaultdict
 from pathlib import Path
 from typing import Literal
 
-import plots
+import numpy as np
 import tyro
-from aggregate import bootstrap, human_normalised
-from run_folders import Record, read_runs
+from toolkit import plots
+from toolkit.aggregate import bootstrap, human_normalised
+from toolkit.run_folders import Record, differences, read_runs
+from toolkit.tables import read_rows, read_series
+from toolkit.text import file_name, markdown, not_a_formula, number, table
 
 PUBLISHED = Path(__file__).parent / "published/scores.csv"
 Score = Literal["evaluation", "training"]
@@ -23,25 +25,29 @@ Grid = dict[str, dict[str, list[Record]]]  # by task, then by name
 MARKS = {
     "†": "includes a run that has not finished, at the mean of its last ten training episodes if it has any",
     "‡": "includes a finished run without an evaluation, at the mean of its last ten training episodes if it has any",
+    "§": "leaves out a score that is not finite",
+    "¶": "includes an evaluation that cut episodes short",
 }
 
 
-def table(*rows: Iterable[object]) -> str:
-    cells = [[str(cell).replace("|", r"\|") for cell in row] for row in rows]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [cells[0], ["---"] * len(cells[0]), *cells[1:]])
-
-
-def number(x: float) -> str:
-    return "none" if math.isnan(x) else f"{x:.{0 if abs(x) >= 1000 else 1 if abs(x) >= 10 else 2}f}"
+def score_of(run: Record, kind: Score) -> float:
+    return run.training if kind == "training" else run.score
 
 
 def scores(runs: list[Record], kind: Score) -> list[float]:
-    return [x for run in runs if not math.isnan(x := run.training if kind == "training" else run.score)]
+    return [x for run in runs if math.isfinite(x := score_of(run, kind))]
 
 
 def marks(runs: list[Record], kind: Score) -> str:
-    unevaluated = kind == "evaluation" and any(run.finished and run.evaluation is None for run in runs)
-    return " †" * any(not run.finished for run in runs) + " ‡" * unevaluated
+    evaluation = kind == "evaluation"
+    scored = [run for run in runs if len(run.episodes) or (evaluation and run.evaluation is not None)]
+    holds = {
+        "†": any(not run.finished for run in runs),
+        "‡": evaluation and any(run.finished and run.evaluation is None for run in runs),
+        "§": len(scores(scored, kind)) < len(scored),
+        "¶": evaluation and any(run.cut for run in runs),
+    }
+    return "".join(f" {mark}" for mark in MARKS if holds[mark])
 
 
 def cell(runs: list[Record], kind: Score) -> str:
@@ -54,18 +60,17 @@ def cell(runs: list[Record], kind: Score) -> str:
     return f"{mean}{spread} ({count}){marks(runs, kind)}"
 
 
-def final_scores(grid: Grid, kind: Score) -> list[str]:
-    with PUBLISHED.open(encoding="utf-8") as file:
-        published = [row for row in csv.DictReader(file) if row["task"] in grid]
+def final_scores(grid: Grid, names: list[str], kind: Score) -> list[str]:
+    published = [row for row in read_rows(PUBLISHED) if row["task"] in grid]
     sources = list(dict.fromkeys(row["source"] for row in published))
-    rows = [["Task", *next(iter(grid.values())), "Published"]]
+    rows = [["Task", *map(markdown, names), "Published"]]
     for task, groups in grid.items():
         theirs = [
             f"{row['algorithm']} {row['score']} at {row['steps']} steps [{sources.index(row['source']) + 1}]"
             for row in published
             if row["task"] == task
         ]
-        rows.append([task, *(cell(runs, kind) for runs in groups.values()), "<br>".join(theirs)])
+        rows.append([markdown(task), *(cell(groups.get(name, []), kind) for name in names), "<br>".join(theirs)])
     measure = "its final evaluation" if kind == "evaluation" else "its last ten training episodes"
     method = f"Mean ± sample standard deviation over (seeds). A run scores the mean return of {measure}."
     notes = [f"- {mark} {meaning}." for mark, meaning in MARKS.items() if mark in table(*rows)]
@@ -73,17 +78,36 @@ def final_scores(grid: Grid, kind: Score) -> list[str]:
     return ["## Final scores", method, table(*rows), "\n".join(notes)]
 
 
-def across_games(grid: Grid, kind: Score, out: Path) -> list[str]:
-    games = [task for task in grid if human_normalised(task, 0) is not None]
+def pools(runs: list[Record]) -> dict[str, list[Record]]:
+    """Games are pooled only at one length and preset. A label names whatever else differs between them."""
+    by_name, pooled, labelled = defaultdict(list), defaultdict(list), {}
+    for run in runs:
+        by_name[run.name].append(run)
+    for name, group in by_name.items():
+        keys = {"total_timesteps", "preset"} & {*differences([run.settings for run in group if run.settings])}
+        for run in group:
+            pooled[name + "".join(f" {k}={run.settings[k]}" for k in sorted(keys) if k in run.settings)].append(run)
+    for label, group in pooled.items():
+        others = differences([run.settings | {"stickiness": run.stickiness} for run in group if run.settings])
+        labelled[label + f" (games differ in {', '.join(others)})" * bool(others)] = group
+    return labelled
+
+
+def across_games(runs: list[Record], kind: Score, out: Path) -> list[str]:
+    runs = [run for run in runs if human_normalised(run.task, 0) is not None]
+    games = len({run.task for run in runs})
     rows, estimates = [["Name", "Interquartile mean", "95% interval", "Games", "Runs"]], {}
-    for name in next(iter(grid.values())):
-        runs = [run for game in games for run in grid[game][name]]
-        strata = [[human_normalised(game, x) or 0.0 for x in scores(grid[game][name], kind)] for game in games]
-        if strata := [stratum for stratum in strata if stratum]:
-            label = name + marks(runs, kind) + f" ({len(strata)} of {len(games)} games)" * (len(strata) < len(games))
-            middle, low, high = estimates[label] = bootstrap(strata)
-            interval = f"{low:.3f} to {high:.3f}" if max(map(len, strata)) > 1 else "needs more seeds"
-            rows.append([label, f"{middle:.3f}", interval, str(len(strata)), str(sum(map(len, strata)))])
+    for name, group in pools(runs).items():
+        by_game = defaultdict(list)
+        for run in group:
+            if math.isfinite(score := score_of(run, kind)):
+                by_game[run.task].append(human_normalised(run.task, score) or 0.0)
+        if strata := list(by_game.values()):
+            label = name + marks(group, kind) + f" ({len(strata)} of {games} games)" * (len(strata) < games)
+            estimates[label] = bootstrap(strata)
+            middle, low, high = (f"{x:.3f}" if abs(x) >= 0.1 else number(x) for x in estimates[label])
+            interval = f"{low} to {high}" if max(map(len, strata)) > 1 else "needs more seeds"
+            rows.append([markdown(label), middle, interval, str(len(strata)), str(sum(map(len, strata)))])
     if not estimates:
         return []
     plots.intervals(estimates, out / "interquartile_mean.png")
@@ -95,52 +119,89 @@ def across_games(grid: Grid, kind: Score, out: Path) -> list[str]:
     return ["## Across Atari games", method, table(*rows), "![Interquartile means](interquartile_mean.png)"]
 
 
-def curves(grid: Grid, out: Path) -> list[str]:
+def curves_of(groups: dict[str, list[Record]], file: str, column: str) -> dict[str, list[plots.Curve]]:
+    found = defaultdict(list)
+    for name, runs in groups.items():
+        for run in runs:
+            series = run.episodes if column == "return" else read_series(run.folder / file, column, required=False)
+            if len(series := series[np.isfinite(series[:, 2])]):
+                if file == "episodes.csv":
+                    series[:, 2] = plots.smoothed(series[:, 2])
+                found[name].append(plots.Curve(run, series))
+    return found
+
+
+def curves(grid: Grid, names: list[str], metrics: dict[str, str], out: Path) -> list[str]:
     text = [
         "## Curves",
-        "Training returns, smoothed over ten episodes or a fiftieth of the run's. A thick line is the mean of the"
-        " seeds, and its band their range. Where one seed ends, the others go on as thin lines. A cross ends an"
-        " unfinished run.",
+        "A thick line is the mean of the seeds, and its band their range. Training episodes are smoothed over ten, or a"
+        " fiftieth of the run's. Unless all seeds have finished at the same step, each is also a thin line, and a cross"
+        " ends an unfinished one.",
     ]
+    shown = {"return": ("", "training return"), "eval_mean": ("_evaluations", "evaluation return")}
+    styles, taken = {name: i for i, name in enumerate(names)}, {"interquartile_mean"}
     for task, groups in grid.items():
-        if any(len(run.episodes) for runs in groups.values() for run in runs):
-            picture = re.sub(r"[^\w.-]", "_", task) + ".png"
-            plots.curves(task, groups, out / picture)
-            text.append(f"![{task}]({picture})")
-        else:
-            text.append(f"No episode of {task} has ended.")
+        for column, file in ({"return": "episodes.csv", "eval_mean": "evaluations.csv"} | metrics).items():
+            suffix, label = shown.get(column, (f"_{column}", column))
+            if found := curves_of(groups, file, column):
+                picture = f"{file_name(task + suffix, taken)}.png"
+                plots.curves(task, label, found, styles, out / picture)
+                text.append(f"![{markdown(task)}: {markdown(label)}]({picture})")
+            elif column == "return":
+                text.append(f"No episode of {markdown(task)} has ended with a finite return.")
     return text
 
 
+def find_metrics(runs: list[Record], wanted: tuple[str, ...]) -> dict[str, str]:
+    """The file that holds each metric. It may be named by its TensorBoard tag."""
+    logged = {"return": "episodes.csv", "length": "episodes.csv", "eval_mean": "evaluations.csv"}
+    for run in runs if wanted else []:
+        if (run.folder / "progress.csv").exists() and (rows := read_rows(run.folder / "progress.csv")):
+            logged = dict.fromkeys(filter(None, rows[0]), "progress.csv") | logged
+    columns = [name if name in logged else name.split("/", 1)[-1].removeprefix("episodic_") for name in wanted]
+    if unknown := [name for name in columns if name not in logged]:
+        sys.exit(f"error: no run has logged {unknown[0]}; choose from {', '.join(sorted(logged))}")
+    return {name: logged[name] for name in columns}
+
+
 def every_run(runs: list[Record], out: Path) -> list[str]:
-    rows = [["name", "task", "seed", "status", "steps", "minutes", "training", "evaluation"]]
+    header = ["name", "task", "seed", "status", "steps", "minutes", "training", "evaluation"]
+    rows, exact = [header], [header]
     for run in runs:
-        returns = [number(run.training), number(math.nan if run.evaluation is None else run.evaluation)]
-        progress = [run.status, str(int(run.steps)), f"{run.seconds / 60:.2f}"]
-        rows.append([run.name, run.task, str(run.seed), *progress, *returns])
-    with (out / "runs.csv").open("w", encoding="utf-8") as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
+        status = f"left out: {run.left_out}" if run.left_out else run.status
+        labels = [run.name, run.task, str(run.seed), status, str(int(run.steps)), f"{run.seconds / 60:.2f}"]
+        returns = [run.training, math.nan if run.evaluation is None else run.evaluation]
+        rows.append([*map(markdown, labels), *map(number, returns)])
+        exact.append([*map(not_a_formula, labels), *("none" if math.isnan(x) else f"{x:.12g}" for x in returns)])
+    with (out / "runs.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows(exact)
     return ["## Every run", table(*rows)]
 
 
-def report(folder: Path, /, out: Path, score: Score = "evaluation") -> None:
+def report(folder: Path, /, out: Path, score: Score = "evaluation", metrics: tuple[str, ...] = ()) -> None:
     """Report every run under a folder.
 
     Args:
         folder: The --out of a sweep, or any folder that holds run folders.
         out: Folder for the report.
         score: What counts as a run's final score.
+        metrics: Columns of progress.csv to plot as well, such as td_loss or SPS, or the episodes' length.
     """
-    if not (runs := read_runs(folder)):
+    if not (everything := read_runs(folder)):
         sys.exit(f"error: there is no run in {folder}")
-    grid: Grid = {task: {run.name: [] for run in runs} for task in dict.fromkeys(run.task for run in runs)}
+    runs = [run for run in everything if not run.left_out]
+    files, names = find_metrics(runs, metrics), list(dict.fromkeys(run.name for run in runs))
+    grid: Grid = {}
     for run in runs:
-        grid[run.task][run.name].append(run)
+        grid.setdefault(run.task, {}).setdefault(run.name, []).append(run)
     out.mkdir(parents=True, exist_ok=True)
-    text = [f"# {folder.resolve().name}", f"{sum(run.finished for run in runs)} of {len(runs)} runs have finished."]
-    text += [*final_scores(grid, score), *across_games(grid, score, out), *curves(grid, out), *every_run(runs, out)]
+    summary = f"{sum(run.finished for run in runs)} of {len(runs)} runs have finished."
+    if others := len(everything) - len(runs):
+        summary += f" The figures leave out {others} more; the table of every run says why."
+    text = [f"# {markdown(folder.resolve().name)}", summary, *final_scores(grid, names, score)]
+    text += [*across_games(runs, score, out), *curves(grid, names, files, out), *every_run(everything, out)]
     (out / "report.md").write_text("\n\n".join(filter(None, text)) + "\n", encoding="utf-8")
-    print(f"{text[1]} The report is {out / 'report.md'}")
+    print(f"{summary} The report is {out / 'report.md'}")
 
 
 if __name__ == "__main__":

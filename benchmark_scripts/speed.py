@@ -6,12 +6,10 @@ python benchmark_scripts/speed.py priorities
 python benchmark_scripts/speed.py pong --algorithm speedrun --runs runs/timed
 """
 
-import csv
 import importlib
 import itertools
 import json
 import math
-import os
 import signal
 import statistics
 import subprocess
@@ -25,9 +23,9 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 import tyro
+from toolkit.machine import ALGOS, CORES, HOME, RESULTS, hardware, run
+from toolkit.tables import Row, read_rows, write_rows
 
-HERE = Path(__file__).resolve().parent
-ALGOS, RESULTS, CORES = HERE.parent / "algos", HERE / "results", len(os.sched_getaffinity(0))
 STEPS_PER_UPDATE = {"qrdqn": 4, "dqn": 4, "ddpg": 1, "sacd": 1, "speedrun": 32}
 PEER_ENVS = {"qrdqn": (1, 8), "dqn": (1, 8), "ppo": (8,), "ddpg": (1, 4)}  # the peer's usual number, and ours
 OUR_FLAGS = {  # as in most of a full run, as the peer has it, and so that no new graph is captured while timing
@@ -38,39 +36,6 @@ OUR_FLAGS = {  # as in most of a full run, as the peer has it, and so that no ne
 }
 Atari = Literal["speedrun", "qrdqn", "dqn", "ppo"]
 Algorithm = Literal["qrdqn", "dqn", "ppo", "ddpg", "sacd", "speedrun"]
-Row = dict[str, Any]
-
-
-def run(program: Path, flags: str, *more: str) -> Row:
-    """The JSON that a process prints last, with its peak resident memory."""
-    with subprocess.Popen([sys.executable, program, *flags.split(), *more], stdout=subprocess.PIPE) as process:
-        assert process.stdout is not None
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"error: {program.name} {flags} failed")
-    return json.loads(output.splitlines()[-1]) | {"peak_gib": usage.ru_maxrss / 2**20}
-
-
-def read_rows(path: Path) -> list[Row]:
-    with path.open() as file:
-        return list(csv.DictReader(file))
-
-
-def write_rows(path: Path, rows: list[Row]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows({k: round(x, 2) if isinstance(x, float) else x for k, x in row.items()} for row in rows)
-
-
-def hardware(device: str) -> str:
-    if device != "cpu" and not torch.cuda.is_available():
-        sys.exit("error: PyTorch finds no CUDA device; try --device cpu")
-    cpu = torch.cpu.get_capabilities()
-    name = f"{cpu['cpu_name']} {torch.backends.cpu.get_cpu_capability()} x{CORES}"
-    return name if device == "cpu" else f"{torch.cuda.get_device_name()} with {name}"
 
 
 def timed_run(script: Path, flags: str) -> Row:
@@ -90,7 +55,7 @@ def measure(algorithm: Algorithm, peer: bool, flags: str, timed: int, untimed: i
     else:
         flags, expected = f"{flags} --learning-starts {max(0, untimed - 256)}", timed // STEPS_PER_UPDATE[algorithm]
     if peer:
-        result = run(HERE / "peers.py", f"{flags} --algorithm {algorithm} --timed-steps {timed}")
+        result = run(HOME / "peers.py", f"{flags} --algorithm {algorithm} --timed-steps {timed}")
     else:
         flags += f" {OUR_FLAGS.get(algorithm, '')}"
         result = timed_run(next(ALGOS.glob(f"{algorithm}_*.py")), f"{flags} --log-frequency {untimed}")

@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import speed
 import torch
 import tyro
-from speed import RESULTS, Row
+from toolkit.machine import ALGOS, CORES, RESULTS, hardware
+from toolkit.tables import Row, read_rows, write_rows
 
-sys.path.append(str(speed.ALGOS))
+sys.path.append(str(ALGOS))
 LEARNING = "--learning-starts 0 --buffer-size 100000"
 SCRIPTS = {  # steps in a period, and the flags that make a short run like the middle of a full one
     "qrdqn_atari": (256, f"{LEARNING} --start-e 0.01"),
@@ -46,14 +46,14 @@ def periods(name: str, count: int, num_envs: int | None = None) -> list[Row]:
         flags += f" --num-envs {num_envs}" + f" --num-steps {period // num_envs}" * (name == "ppo_atari")
     warm_up = getattr(script.parse_args(flags.split()), "learning_starts", 0)
     flags += f" --total-timesteps {warm_up + count * period} --log-frequency {period} --eval-episodes 0"
-    flags += f" --device cpu --precision fp32 --threads {speed.CORES} --run-dir"
+    flags += f" --device cpu --precision fp32 --threads {CORES} --run-dir"
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         script.train(script.parse_args([*flags.split(), folder]))
-        return [{k: float(x) for k, x in row.items()} for row in speed.read_rows(Path(folder, "progress.csv"))[-count:]]
+        return [{k: float(x) for k, x in row.items()} for row in read_rows(Path(folder, "progress.csv"))[-count:]]
 
 
 def publish(rows: list[Row], path: Path) -> None:
-    speed.write_rows(path, [row | {"hardware": speed.hardware("cpu")} for row in rows])
+    write_rows(path, [row | {"hardware": hardware("cpu")} for row in rows])
     print(path.read_text())
 
 
@@ -95,7 +95,7 @@ def envs(
 def replay(sizes: tuple[int, ...] = (10_000, 100_000, 1_000_000), rounds: int = 3, out: Path = RESULTS) -> None:
     """Milliseconds to draw a batch of 32 from a full Atari replay of each size."""
     dqn, rows, width = importlib.import_module("dqn_atari"), [], 100
-    dqn.set_up(dqn.Args(device="cpu", threads=speed.CORES), atari=True)
+    dqn.set_up(dqn.Args(device="cpu", threads=CORES), atari=True)
     device = dqn.buffer_device(sum(sizes) * 84 * 84 / 2**30, torch.device("cpu"), "lower --sizes")
     obs, no = np.ones((width, 4, 84, 84), np.uint8), np.zeros(width, bool)
     settings = [dqn.Args(buffer_size=size, num_envs=width) for size in sizes]

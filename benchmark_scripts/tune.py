@@ -6,19 +6,21 @@ python benchmark_scripts/tune.py benchmark_scripts/searches/cartpole.toml --out 
 import json
 import math
 import shlex
+import sqlite3
 import statistics
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import optuna
 import pydantic
 import tyro
-from experiment import Some, Table, as_flags, command_line, find_script, read
-from job import Job
 from optuna.trial import TrialState
-from run_folders import Record, read_episodes
-from workers import Pool, claim, run_here, share_out
+from toolkit.experiment import Some, Table, as_flags, command_line, find_script, read
+from toolkit.job import Job, digest, require_same_script
+from toolkit.run_folders import Record, read_episodes
+from toolkit.workers import Pool, claim, run_here, share_out
 
 FIRST_SEED = 1000  # run n of a search has this seed plus n
 STAGES = 10  # a run can be pruned after each tenth of its steps
@@ -89,13 +91,17 @@ def stage_returns(folder: Path) -> dict[int, float]:
 
 def open_study(search: Search, out: Path) -> optuna.Study:
     pruner = optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=3)
-    storage = f"sqlite:///{out / 'study.db'}"
+    connect = {"creator": lambda: sqlite3.connect(out / "study.db")}  # in a URL, a path's ? and % would be syntax
+    storage = optuna.storages.RDBStorage("sqlite://", engine_kwargs=connect)
     study = optuna.create_study(
         storage=storage, study_name="search", direction="maximize", pruner=pruner, load_if_exists=True
     )
     study.sampler = optuna.samplers.TPESampler(seed=len(study.trials))  # a restart must not repeat the first draws
     definition = search.model_dump(exclude={"trials", "seeds", "cores"})
-    if study.user_attrs.get("search", definition) != definition:
+    old = study.user_attrs.get("search", definition)
+    if any(out.glob("trials/run*/script.py")):  # then its text has been compared, and its name does not matter
+        old["script"] = search.script
+    if old != definition:
         sys.exit(f"error: {out} holds a search with another script, task, flags or space; choose another --out")
     study.set_user_attr("search", definition)
     for trial in study.get_trials(states=[TrialState.RUNNING]):  # interrupted: a new trial takes over its run
@@ -105,7 +111,7 @@ def open_study(search: Search, out: Path) -> optuna.Study:
     return study
 
 
-def run_trials(search: Search, script: Path, study: optuna.Study, out: Path, pool: Pool) -> None:
+def run_trials(search: Search, template: Job, study: optuna.Study, out: Path, pool: Pool) -> None:
     begun = len({trial.user_attrs["run"] for trial in study.trials if "run" in trial.user_attrs})
     live: list[tuple[Job, optuna.Trial]] = []
     reported, pruned = set(), set()
@@ -118,7 +124,7 @@ def run_trials(search: Search, script: Path, study: optuna.Study, out: Path, poo
                 trial.set_user_attr("run", begun)
                 begun += 1
             run = trial.user_attrs["run"]
-            job = Job(script, [*flags, "--seed", str(FIRST_SEED + run)], out / f"trials/run{run}", search.cores)
+            job = replace(template, flags=[*flags, "--seed", str(FIRST_SEED + run)], folder=out / f"trials/run{run}")
             pool.start(job)
             live.append((job, trial))
         if not live:
@@ -133,7 +139,7 @@ def run_trials(search: Search, script: Path, study: optuna.Study, out: Path, poo
                         pruned.add(trial.number)
             if job not in ended:
                 if trial.number in pruned:
-                    pool.stop(job)
+                    job.stop()
             elif job.finished and math.isfinite(score := Record("", search.task, 0, job.folder).score):
                 study.tell(trial, score)
                 print(f"{job.folder.name} scored {score:.6g}: {trial.params}", flush=True)
@@ -160,21 +166,25 @@ def tune(file: Path, /, out: Path, workers: int | None = None) -> None:
     check(search, script, file)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     with claim(out):
+        template = Job(script, digest(script), [], out, search.cores)
+        for folder in [*out.glob("trials/run*"), *out.glob("check/*/seed*")]:
+            require_same_script(script, folder, "choose another --out")
         study = open_study(search, out)
-        with Pool(out, places) as pool:
-            run_trials(search, script, study, out, pool)
+        with Pool(places) as pool:
+            run_trials(search, template, study, out, pool)
         if not study.get_trials(states=[TrialState.COMPLETE]):
             sys.exit(f"error: no trial has a score; the logs are in {out / 'trials'}")
         flags, run = (study.best_trial.user_attrs[key] for key in ("flags", "run"))
         command = shlex.join(["python", str(script), *flags])
         print(f"The best is run{run}, with {study.best_value:.6g}:\n{command}", flush=True)
         jobs = {
-            seed: Job(script, [*flags, "--seed", str(seed)], out / f"check/run{run}/seed{seed}", search.cores)
+            seed: replace(template, flags=[*flags, "--seed", str(seed)], folder=out / f"check/run{run}/seed{seed}")
             for seed in search.seeds
         }
-        run_here([job for job in jobs.values() if not job.finished], out, places)
+        run_here([job for job in jobs.values() if not job.finished], places)
         scores = {seed: Record("", search.task, seed, job.folder).score for seed, job in jobs.items() if job.finished}
-        best = {"command": command, "search_score": study.best_value, "fresh_scores": scores}
+        finite = {seed: score if math.isfinite(score) else None for seed, score in scores.items()}
+        best = {"command": command, "search_score": study.best_value, "fresh_scores": finite}
         (out / "best.json").write_text(json.dumps(best, indent=2) + "\n")
     if failures := [job.failure() for job in jobs.values() if not job.finished]:
         sys.exit("\n".join([*failures, f"error: the best flags failed on {len(failures)} fresh seeds"]))

@@ -72,6 +72,12 @@ def counter(script, **kwargs):
     return f"{tiny(script)} --env-id toy_envs:Counter-v0 --env-kwargs '{json.dumps(kwargs)}'"
 
 
+def odd(script, task, **kwargs):
+    """Flags for a tiny run on one of odd_tasks.py."""
+    kwargs = ({"bound": 1} if is_ddpg(script) else {}) | kwargs
+    return f"{tiny(script)} --env-id odd_tasks:Odd{task}-v0 --env-kwargs '{json.dumps(kwargs)}'"
+
+
 def table(folder, name):
     with open(Path(folder, f"{name}.csv")) as file:
         return [{key: float(value) for key, value in row.items()} for row in csv.DictReader(file)]

@@ -135,9 +135,9 @@ def test_the_loop_weights_each_row_and_feeds_its_error_back(script, train, spy):
     assert min(weight.min() for _, _, weight, _ in losses) < 0.5
 
 
-def test_a_nan_reward_under_priorities_is_reported(script, train):
-    with pytest.raises(script.UsageError, match="not finite"):
-        train(f"{counter(script, odd=[5, 'nan'])} --prioritized --total-timesteps 200 --run-dir run")
+def test_a_loss_that_overflows_under_priorities_is_reported(script, train):
+    with pytest.raises(script.UsageError, match="loss is not finite"):
+        train(f"{counter(script, odd=[5, 3e38])} --prioritized --total-timesteps 200 --run-dir run")
     assert checkpoint("run")["counters"]["step"] == 0
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 import torch
-from experiment import import_script
 from helpers import CPU, ROOT, column
+from toolkit.experiment import import_script
 from torch import tensor
 
 

@@ -33,7 +33,7 @@ def real_batches(script, flags, count):
         action, log_prob, value = agent.sample(envs.obs, rng)
         envs.send(action)
         rollout.add(torch.from_numpy(envs.obs), envs.recv()[0], log_prob, value, np.ones(8))
-    batch = rollout.drain(agent)
+    batch = rollout.drain(agent, fresh=800)
     return agent, [script.Batch(*(x[rows] for x in batch)) for rows in torch.randint(800, (count, 32))]
 
 

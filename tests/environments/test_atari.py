@@ -82,7 +82,11 @@ def test_the_replay_returns_the_emulators_stacks(script, train, spy, backend):
 @pytest.mark.once
 def test_a_step_is_four_frames(script, env_id, backend):
     with one_game(script, env_id, backend) as envs:
-        frames = [envs.vector.step(np.array([0]))[-1]["episode_frame_number"][0] for _ in range(3)]
+        frames = []
+        for _ in range(3):
+            info = envs.vector.step(np.array([0]))[-1]
+            ale = None if envs.native else envs.vector.get_attr("ale")[0]
+            frames.append(info["episode_frame_number"][0] if envs.native else ale.getEpisodeFrameNumber())
     assert frames == [4, 8, 12]
 
 
@@ -98,6 +102,27 @@ def test_breakout_plays_five_lives_under_a_no_op_policy(script, backend):
             lives += [before] * int(t.terminated[0])
     assert lives == [5, 4, 3, 2, 1]
     assert len(episodes) == 1 and actions.count(1) == 5
+
+
+@pytest.mark.scripts("dqn_atari", "speedrun_atari")
+def test_sticky_actions_lose_no_serve(script):
+    """At 0.5, all four frames of a single press are lost in one life of 16."""
+    envs = script.Environments(script.Args(env_id="ALE/Breakout-v5", sticky_actions=0.5))
+    with envs.start(np.arange(4, dtype=np.int32)):
+        age, lives = np.zeros(4), 0
+        while lives < 80:
+            envs.send(np.zeros(4, int))
+            lost = envs.recv()[0].terminated
+            age, lives = np.where(lost, 0, age + 1), lives + lost.sum()
+            assert age.max() < 300
+
+
+@pytest.mark.scripts("dqn_atari", "speedrun_atari")
+@pytest.mark.parametrize(("sticky", "presses"), [(0, 1), (0.25, 3)])
+def test_fire_is_forced_no_longer_than_stickiness_needs(script, sticky, presses):
+    envs = script.Environments(script.Args(sticky_actions=sticky))
+    with envs.start(np.ones(1, np.int32)):
+        assert [step(envs, 2)[0].action[0] for _ in range(5)] == [1] * presses + [2] * (5 - presses)
 
 
 @pytest.mark.once
@@ -134,7 +159,7 @@ def test_a_quarter_of_frames_repeat_the_last_action(script, backend):
     """In 200 games of two steps, where the paddle ends up shows how many frames late it set off."""
     places = Counter()
     with one_game(script, "ALE/Breakout-v5", backend, env_kwargs={"max_num_frames_per_episode": 8}) as envs:
-        envs.fire = envs.must_fire = False
+        envs.presses = envs.must_fire = 0
         while places.total() < 200:
             t, episodes = step(envs, 3)
             places[t.next_obs[0, -1].tobytes()] += len(episodes)
@@ -249,10 +274,8 @@ def test_a_flag_of_the_network_leaves_the_other_weights_as_they_were(script, fla
 
 
 @pytest.mark.once
-def test_a_wrapped_game_keeps_its_own_stickiness(script, monkeypatch):
-    spec = gym.envs.registration.EnvSpec("Wrapped-v0", lambda **kwargs: gym.make("PongNoFrameskip-v4", **kwargs))
-    monkeypatch.setitem(gym.registry, spec.id, spec)
-    with one_game(script, spec.id, "sb3") as envs:
+def test_a_wrapped_game_keeps_its_own_stickiness(script):
+    with one_game(script, "odd_tasks:FlickerPong-v0", "sb3") as envs:
         assert envs.vector.envs[0].unwrapped.ale.getFloat("repeat_action_probability") == 0
 
 

@@ -89,10 +89,3 @@ def test_a_wrapper_in_make_env_may_change_the_spaces(script, train, spy, monkeyp
     monkeypatch.setattr(script, "make_env", with_wrappers)
     assert train(f"{tiny(script)} --env-id Pendulum-v1 --total-timesteps 40")["updates"] == 10
     assert acts[-1][1].shape == (1, 1, 6)
-
-
-@pytest.mark.scripts("ddpg_continuous", "sacd_rnn_pomdp")
-def test_an_info_that_varies_in_length_is_no_obstacle(script, train, monkeypatch):
-    step = Counter.step
-    monkeypatch.setattr(Counter, "step", lambda *x: (*step(*x)[:4], {"moves": np.arange(x[0].np_random.integers(9))}))
-    assert train(f"{counter(script)} --num-envs 8 --total-timesteps 40")["steps"] == 40

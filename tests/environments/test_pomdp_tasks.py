@@ -64,7 +64,7 @@ def test_a_partial_view_keeps_the_right_numbers(env_id, whole, kept, limit):
     for env in (ours, theirs):
         env.reset(seed=1)
     assert ours.step(1)[0].tolist() == theirs.step(1)[0][kept].tolist()
-    assert sacd.Environments(sacd.Args(env_id=env_id), evaluation=True).make().spec.max_episode_steps == limit
+    assert sacd.Environments(sacd.Args(env_id=env_id), eval_cap=5).make().spec.max_episode_steps == limit
 
 
 @pytest.mark.parametrize("flags", ["", "--memory none", "--preset fast"])
@@ -134,7 +134,7 @@ def test_minigrids_lava_crossing_trains_with_the_defaults(train, spy):
 
 def test_minigrid_without_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "minigrid", None)
-    with pytest.raises(ModuleNotFoundError, match="minigrid"):
+    with pytest.raises(sacd.UsageError, match="minigrid"):
         sacd.Environments(sacd.Args(env_id="MiniGrid-LavaCrossingS9N1-v0"))
 
 

@@ -173,7 +173,6 @@ def test_what_a_library_refuses_leaves_no_folder(script, train, flags, phrase):
     assert list(Path().iterdir()) == [Path("file")]
 
 
-@pytest.mark.scripts("ddpg_continuous", "sacd_rnn_pomdp")
 @pytest.mark.parametrize(("nan", "name"), [("observation", "observation.inner.wallet.0"), ("reward", "reward")])
 def test_a_nan_from_the_environment_is_named(script, train, nan, name):
     kwargs = json.dumps({"nan": nan, "continuous": is_ddpg(script)})

@@ -45,7 +45,7 @@ def test_every_script_and_preset_is_among_the_runs():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_run_evaluates_with_the_same_policy_and_resumes_with_its_logs_and_replay(name, spy):
+def test_a_run_evaluates_with_the_same_policy_and_resumes_with_its_logs_and_replay(name, spy, capsys):
     script, expected = unpack(name), torch.load(f"{name}.pt")
     with pytest.raises(script.UsageError, match=r"python benchmark_scripts/migrate\.py run$"):
         run(script, "--evaluate run")
@@ -66,7 +66,8 @@ def test_a_run_evaluates_with_the_same_policy_and_resumes_with_its_logs_and_repl
 
     result = run(script, "--resume run --total-timesteps 120")
     assert result["steps"] == 120 and result["updates"] > old["counters"]["updates"]
-    if had_replay and "train_frequency" in old["settings"]:  # no second warm-up
+    assert ("No saved replay" in capsys.readouterr().out) != had_replay
+    if "train_frequency" in old["settings"]:  # what was due in a refill is made up
         assert result["updates"] == (120 - 24) // old["settings"]["train_frequency"]
     assert Path("run/episodes.csv").read_text().startswith(episodes)
     for key in progress[0]:
@@ -92,6 +93,19 @@ def test_adam_keeps_the_moments_of_each_weight_that_it_trained(name, fresh):
     assert [key for key, (_, state) in kept.items() if not state] == fresh
     assert all(state["exp_avg"].shape == w.shape for w, state in kept.values() if state)
     assert torch.equal(kept["head.weight"][1]["exp_avg"], old[len(old) - 2]["exp_avg"])
+
+
+def test_evaluation_knows_an_upgraded_runs_bounds_and_longest_episode(monkeypatch):
+    script = unpack("ddpg_fast")
+    Path("run/episodes.csv").write_text("step,seconds,return,length\n7,0.1,0,7\n9,0.2,0,2\n\n")
+    migrate.migrate([Path("run")])
+    assert checkpoint("run")["counters"]["longest"] == 7
+    flags = '--evaluate run --eval-episodes 1 --env-kwargs {"g":0}'
+    assert len(run(script, flags)["eval_returns"]) == 1
+    pendulum = importlib.import_module("gymnasium.envs.classic_control.pendulum").PendulumEnv
+    monkeypatch.setattr(pendulum, "max_torque", property(lambda _: 3.0, lambda *_: None), raising=False)
+    with pytest.raises(script.UsageError, match=r"the actions from Box.-2.0, 2.0.* to Box.-3.0"):
+        run(script, flags)
 
 
 def test_priorities_are_kept_and_rows_that_had_none_yet_get_the_highest():

@@ -1,7 +1,6 @@
 """Checkpoints, and runs that are stopped and continued."""
 
 import errno
-import math
 import shlex
 import signal
 import sys
@@ -17,7 +16,6 @@ from helpers import (
     checkpoint,
     column,
     counter,
-    is_atari,
     is_dqn,
     main_loss,
     off_policy,
@@ -71,7 +69,7 @@ def test_extending_a_run_refills_the_replay_and_keeps_epsilon_low(script, train,
     train(f"{counter(script)} {flags} --total-timesteps 100 --run-dir run")
     result = train("--resume run --total-timesteps 200 --threads 2")
     assert "No saved replay" in capsys.readouterr().out
-    assert column("run", "progress", "updates")[4:] == [20, 20, 25, 30, 35, 40]
+    assert column("run", "progress", "updates")[4:] == [20, 25, 30, 35, 40, 45]
     assert column("run", "progress", "epsilon")[4:] == [0.1] * 6
     assert (seconds := column("run", "progress", "seconds")) == sorted(seconds) and result["steps"] == 200
 
@@ -82,22 +80,6 @@ def test_a_setting_that_a_checkpoint_lacks_takes_its_default(script, train, inte
     torch.save(state, "run/checkpoint.pt")
     assert train("--resume run")["steps"] == 40
     assert checkpoint("run")["settings"]["exp_name"] == script.__name__
-
-
-def test_an_exception_from_the_environment_saves_the_run_and_keeps_its_traceback(script, train, monkeypatch):
-    step = Counter.step
-
-    def failing(self, action):
-        if self.total == 30:
-            raise TimeoutError
-        return step(self, action)
-
-    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
-        patch.setattr(Counter, "step", failing)
-        patch.setattr(sys, "argv", ["script.py", *shlex.split(f"{counter(script)} --total-timesteps 60 --run-dir run")])
-        script.main()
-    assert checkpoint("run")["counters"]["step"] in (30, 31) and Path("run/replay.pt").exists()
-    assert train("--resume run")["updates"] == 15
 
 
 def test_a_signal_ends_an_evaluation_and_saves(script, train, monkeypatch):
@@ -130,12 +112,13 @@ def test_a_run_that_met_its_target_goes_on_without_it(script, train):
 
 @pytest.mark.off_policy
 def test_an_empty_saved_replay_is_refilled(script, train, monkeypatch):
-    first = train(f"{counter(script)} --learning-starts 20 --total-timesteps 40 --run-dir run")
+    train(f"{counter(script)} --learning-starts 20 --total-timesteps 40 --log-frequency 10 --run-dir run")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(script, "evaluate", lambda *_: sys.exit(130))
         train("--resume run --eval-episodes 1")
     assert Path("run/replay.pt").exists()
-    assert train("--resume run --total-timesteps 60")["updates"] == first["updates"]
+    train("--resume run --total-timesteps 70")
+    assert column("run", "progress", "updates")[3:] == [5, 5, 10, 12]
 
 
 def test_a_moved_run_folder_resumes_where_it_is(script, train, interrupted):
@@ -181,7 +164,7 @@ def test_a_real_process_is_stopped_and_resumed(script, train, number):
         train(f"--resume run --total-timesteps {total}")
     else:
         train(f"{out.split('Continue with ')[1]} --total-timesteps {total}")
-    assert table("run", "progress")[-1]["updates"] == (total - warm_up - warm_up * killed) // 4
+    assert table("run", "progress")[-1]["updates"] == (total - warm_up) // 4
     assert column("run", "progress", "step") == list(range(50, total + 1, 50))
     episodes = column("run", "episodes", "step")
     assert episodes == [*range(3, saved + 1, 3), *range(saved + 3, total + 1, 3)]
@@ -200,7 +183,7 @@ def test_only_a_third_ctrl_c_leaves_a_step_that_hangs(script, train, monkeypatch
     monkeypatch.setattr(Counter, "step", hanging)
     with pytest.raises(KeyboardInterrupt if presses == 3 else SystemExit):
         train(f"{counter(script)} --total-timesteps 8 --run-dir run")
-    assert checkpoint("run")["counters"]["step"] == (0 if presses == 3 else 1)
+    assert checkpoint("run")["counters"]["step"] == (0 if presses == 3 else 1) and Path("run/replay.pt").exists()
 
 
 def test_a_full_disk_keeps_the_previous_checkpoint(script, train, monkeypatch):
@@ -231,8 +214,7 @@ def test_a_kill_during_a_save_keeps_the_previous_checkpoint(script, train, tmp_p
 
 @pytest.mark.parametrize("log_frequency", [10, 10_000])
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(script, train, log_frequency):
-    reward = math.nan if is_atari(script) else 3e38  # the others would stop at a NaN before it reached a loss
-    flags = f"{counter(script, odd=[55, reward])} --checkpoint-frequency 50 --log-frequency {log_frequency}"
+    flags = f"{counter(script, odd=[55, 3e38])} --checkpoint-frequency 50 --log-frequency {log_frequency}"
     flags += " --buffer-size 8 --batch-size 64" * off_policy(script)  # so that the bad step is drawn
     with pytest.raises(script.UsageError, match=r"(loss|actor) is not finite"):
         train(f"{flags} --total-timesteps 200 --run-dir run")

@@ -6,10 +6,13 @@ import os
 import pty
 import re
 import shlex
+import signal
 import sys
 import termios
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import fields
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -47,7 +50,8 @@ def test_the_files_of_a_run(script, train, spy):
     flags = f"{counter(script)} --num-envs 2 --total-timesteps 40 --log-frequency 16 --eval-episodes 2 --run-dir run"
     result, loss = train(flags if off_policy(script) else f"{flags} --num-steps 2"), main_loss(script)
     assert json.loads(Path("run/result.json").read_text()) == result
-    assert result == {"steps": 40, "updates": 10, "seconds": result["seconds"], "eval_returns": [3, 3], "eval_mean": 3}
+    scores = {"eval_returns": [3, 3], "eval_mean": 3, "eval_cut": 0}
+    assert result == {"steps": 40, "updates": 10, "seconds": result["seconds"]} | scores
     config = json.loads(Path("run/config.json").read_text())
     assert (config["settings"]["num_envs"], config["versions"]["torch"]) == (2, torch.__version__)
     assert checkpoint("run")["format_version"] == 2
@@ -176,21 +180,34 @@ def test_the_config_says_what_auto_came_to(script, train):
 
 
 @pytest.mark.once
-def test_wandb_tells_the_runs_of_a_sweep_apart(script, train, monkeypatch):
-    started = []
-    monkeypatch.setattr("wandb.init", lambda **options: nullcontext(started.append(options["name"])))
-    for name in ("a", "b"):
-        train(f"{counter(script)} --total-timesteps 4 --track --run-dir {name}/seed1")
-    assert started == ["a/seed1", "b/seed1"]
+def test_wandb_keeps_one_run_for_each_folder_and_only_an_error_fails_it(script, train, interrupted, monkeypatch):
+    started, exit_codes = [], []
+
+    def init(**options):
+        started.append(options)
+        return SimpleNamespace(finish=exit_codes.append)
+
+    monkeypatch.setitem(sys.modules, "wandb", wandb := module_from_spec(ModuleSpec("wandb", None)))
+    wandb.init = init
+    interrupted(f"{counter(script)} --total-timesteps 8 --track --run-dir a/seed1", 4)
+    train("--resume a/seed1")
+    with pytest.raises(script.UsageError, match="not finite"):
+        train(f"{counter(script, odd=[2, 'nan'])} --track --run-dir b/seed1")
+    assert [options["name"] for options in started] == ["a/seed1", "a/seed1", "b/seed1"] and exit_codes == [0, 0, 1]
+    assert started[0]["id"] == started[1]["id"] != started[2]["id"] and started[1]["resume"] == "allow"
 
 
 @pytest.mark.once
-def test_wandb_receives_the_log_offline(script, tmp_path):
-    flags = shlex.split(f"{counter(script)} --total-timesteps 30 --track --wandb-project-name a-project")
+def test_wandb_receives_the_log_offline_up_to_a_quiet_ctrl_c(script, tmp_path):
+    flags = f"{counter(script)} --total-timesteps 1e7 --log-frequency 30 --track --wandb-project-name a-project"
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
-    process = start(script, flags, env=offline)
+    process = start(script, shlex.split(flags), env=offline, process_group=0)
+    try:
+        next(line for line in process.stdout if line.startswith("step 30"))
+    finally:
+        os.killpg(process.pid, signal.SIGINT)
     err = process.communicate()[1]
-    assert process.returncode == 0, err
+    assert process.returncode == 130 and "Traceback" not in err, err
     (record,) = Path("wandb").glob("offline-run-*/*.wandb")
     for phrase in (
         b"a-project",
@@ -224,6 +241,8 @@ def test_each_episode_of_a_vector_task_gets_a_video(script, train, monkeypatch):
     videos = [imageio.mimread(path) for path in sorted(Path("run/videos").iterdir())]
     assert list(map(len, videos)) == [20, 20]
     assert np.abs(videos[1][0].astype(int) - videos[1][-1]).max() > 50
+    train("--evaluate run --capture-video --eval-episodes 1")  # of the same step
+    assert len(list(Path("run/videos").iterdir())) == 3
 
 
 @pytest.mark.scripts("dqn_atari", "sacd_rnn_pomdp")

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
-from helpers import column, counter, is_atari, tiny, tiny_atari, weight_hash
+import torch
+from helpers import checkpoint, column, counter, is_atari, is_ddpg, odd, tiny, tiny_atari, weight_hash
 from toy_envs import Counter
 
 
@@ -49,12 +50,38 @@ def test_parallel_evaluation_does_not_favour_short_episodes(script, train, monke
     assert result["eval_mean"] == sum(expected) / episodes
 
 
-@pytest.mark.parametrize(("kwargs", "limit"), [({}, 100_000), ({"max_episode_steps": 200_000}, 200_000)])
-def test_evaluation_has_a_time_limit_even_if_the_task_has_none(script, train, spy, kwargs, limit):
+@pytest.mark.parametrize(
+    ("longest", "kwargs", "limit"), [(0, {}, 5_001), (60_000, {}, 120_001), (0, {"max_episode_steps": 9}, 9)]
+)
+def test_evaluations_time_limit_follows_trainings_longest_episode(script, train, spy, longest, kwargs, limit):
     limits = spy(gym.wrappers.TimeLimit, "reset")
-    train(f"{counter(script, **kwargs)} --total-timesteps 2 --eval-episodes 1")
-    assert limits[-1][0]._max_episode_steps == limit
-    assert len({id(wrapper) for (wrapper,) in limits}) == 1 + bool(kwargs)  # training has only the task's own
+    train(f"{counter(script, **kwargs)} --total-timesteps 2 --run-dir run")
+    assert len(limits) == bool(kwargs)  # training has only the task's own
+    (saved := checkpoint("run"))["counters"]["longest"] = longest
+    torch.save(saved, "run/checkpoint.pt")
+    for flag in ("--evaluate", "--resume"):
+        limits.clear()
+        assert train(f"{flag} run --eval-episodes 1")["eval_cut"] == 0
+        assert limits[-1][0]._max_episode_steps == limit
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("length", "steps", "longest"), [(7, 20, 7), (99, 20, 21)])
+def test_the_longest_episode_may_be_under_way(script, train, length, steps, longest):
+    train(f"{counter(script, length=length)} --total-timesteps {steps} --run-dir run")
+    assert checkpoint("run")["counters"]["longest"] == longest
+
+
+def test_cut_episodes_are_counted_and_progress_is_shown(script, train, monkeypatch, capsys):
+    environments, tqdm = script.Environments, script.tqdm
+    monkeypatch.setattr(script, "Environments", lambda args, cap=0: environments(args, cap // 500))
+    monkeypatch.setattr(script, "tqdm", lambda **options: tqdm(**options | {"delay": 1e-9, "mininterval": 0}))
+    result = train(f"{counter(script, length=12)} --total-timesteps 2 --eval-episodes 2 --run-dir run")
+    out, err = capsys.readouterr()
+    assert (result["eval_returns"], result["eval_cut"]) == ([11, 11], 2) and "2 episodes were cut after 10" in out
+    assert err.count("evaluating") > 20 and "1/2" in err  # also between the ends of episodes, and without a terminal
+    for kwargs in ('{"length": 10}', '{"max_episode_steps": 11}'):  # neither end is evaluation's doing
+        assert train(f"--evaluate run --env-kwargs '{kwargs}'")["eval_cut"] == 0
 
 
 def test_evaluate_repeats_the_final_evaluation_and_changes_nothing(script, train):
@@ -76,3 +103,20 @@ def test_evaluate_plays_a_variant_of_the_task(script, train):
     assert train(f"--evaluate run --env-kwargs {longer}")["eval_mean"] == 7
     with pytest.raises(script.UsageError, match="--env-kwargs cannot change"):
         train(f"--resume run --env-kwargs {longer}")
+
+
+def test_evaluates_kwargs_add_to_the_saved_ones(script, train):
+    train(f"{counter(script, rewards=[100])} --total-timesteps 4 --run-dir run")
+    assert train("""--evaluate run --env-kwargs '{"length": 17}'""")["eval_mean"] == 1700
+
+
+def test_evaluate_refuses_kwargs_that_change_a_space_or_its_bounds(script, train):
+    train(f"{odd(script, 'Base')} --total-timesteps 4 --run-dir run")
+    with pytest.raises(script.UsageError, match=r"the observations from Box\(-1.0, 1.0.* to Box\(-2.0, 2.0"):
+        train("""--evaluate run --env-kwargs '{"reach": 2}'""")
+    train(f"{counter(script)} --total-timesteps 4 --run-dir counter")
+    with pytest.raises(script.UsageError, match="changes the obs"):
+        train("""--evaluate counter --env-kwargs '{"size": 3}'""")
+    other = '{"bounds": [[-1], [5]]}' if is_ddpg(script) else '{"first_action": 1}'
+    with pytest.raises(script.UsageError, match="changes the actions"):
+        train(f"--evaluate counter --env-kwargs '{other}'")

@@ -2,7 +2,7 @@
 # A private one-node Slurm, reached over loopback, with all of its state in FOLDER. It runs until it is signalled.
 # It needs root, and Debian's slurm-wlm and munge. Clients need SLURM_CONF=FOLDER/slurm.conf.
 #
-#     tests/one_node_slurm.sh FOLDER CONTROLLER_PORT NODE_PORT
+#     tests/tools/one_node_slurm.sh FOLDER CONTROLLER_PORT NODE_PORT
 set -eu
 folder=$1 node=$(hostname -s) PATH=$PATH:/usr/sbin
 mkdir -p "$folder/state" "$folder/spool"
@@ -22,7 +22,7 @@ SlurmdPidFile=$folder/slurmd.pid
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
+TaskPlugin=task/affinity
 MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres

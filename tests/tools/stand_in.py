@@ -24,6 +24,7 @@ if not args.resume:
     (folder / "config.json").write_text(json.dumps({"settings": vars(args) | {"total_timesteps": 10}}))
     (folder / "episodes.csv").write_text("step,seconds,return,length\n")
     (folder / "checkpoint.pt").write_text("0")
+(folder / "script.py").write_bytes(Path(__file__).read_bytes())
 settings = json.loads((folder / "config.json").read_text())["settings"]
 if settings["score"] < 0:
     sys.exit("error: the score is negative")
@@ -38,6 +39,6 @@ for step in range(int((folder / "checkpoint.pt").read_text()), 10):
         time.sleep(0.02)
     with (folder / "episodes.csv").open("a") as file:
         print(step + 1, step + 1, settings["score"], 1, sep=",", file=file)
-machine = {"cpus": sorted(os.sched_getaffinity(0)), "gpu": os.environ["CUDA_VISIBLE_DEVICES"], "threads": args.threads}
+machine = {"cpus": sorted(os.sched_getaffinity(0)), "gpu": os.getenv("CUDA_VISIBLE_DEVICES"), "threads": args.threads}
 score = settings["score"] + int(settings["seed"]) / 10**6
 (folder / "result.json").write_text(json.dumps({"steps": 10, "seconds": 10, "eval_mean": score} | machine))

@@ -15,12 +15,13 @@ import speed
 import step_time
 import sticky
 from helpers import counter, tiny_atari
+from toolkit import machine
 
 
 @pytest.fixture(autouse=True)
 def one_core(monkeypatch):
-    monkeypatch.setattr(speed, "CORES", 1)
-    monkeypatch.setattr(pomdp, "CORES", 1)
+    for module in (speed, pomdp, step_time, machine):
+        monkeypatch.setattr(module, "CORES", 1)
 
 
 def test_a_lucky_evaluation_does_not_count_as_solved():
@@ -145,7 +146,7 @@ def test_each_atari_agent_is_evaluated_with_and_without_sticky_actions(script, t
         sticky.main(Path("runs"))
     short = """--env-kwargs '{"max_num_frames_per_episode": 300}'"""
     train(f"{tiny_atari(script)} {short} --total-timesteps 4 --run-dir runs/pong")
-    monkeypatch.setattr(speed, "run", lambda _, flags, folder: train(f"{flags} {folder}"))
+    monkeypatch.setattr(machine, "run", lambda _, flags, folder: train(f"{flags} {folder}"))
     evaluations = spy(script, "evaluate")
     capsys.readouterr()
     sticky.main(Path("runs"), episodes=2)

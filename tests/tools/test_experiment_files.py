@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
-import experiment
 import pytest
 import sweep
 import tune
 from helpers import ROOT
+from toolkit import experiment
 
 RUNS = '[[runs]]\nscript = "dqn_atari"\ntasks = ["CartPole-v1"]\n'
 
@@ -44,6 +44,17 @@ def test_a_file_saved_on_windows_with_a_copied_script(encoding):
     (run,) = planned(Path("mine/x.toml"))
     assert run.script == Path("mine/code/idea.py").resolve()
     assert " ".join(run.flags) == "--env-id CartPole-v1 --gamma 0.5 --dueling --seed 1"
+
+
+@pytest.mark.parametrize("environments", ["", "def Environments(args, protocol, seeds): 1 / 0"])
+def test_a_copy_that_makes_its_environments_otherwise_has_only_its_flags_checked(environments):
+    source = f"def parse_args(argv): assert '--wrong' not in argv\n{environments}\nif __name__ == '__main__': 1 / 0\n"
+    Path("mine.py").write_text(source)
+    Path("x.toml").write_text(text := RUNS.replace("dqn_atari", "mine.py"))
+    assert len(planned(Path("x.toml"))) == 1
+    Path("x.toml").write_text(text + "flags = '--wrong'")
+    with pytest.raises(SystemExit, match="runs #1"):
+        planned(Path("x.toml"))
 
 
 @pytest.mark.parametrize(

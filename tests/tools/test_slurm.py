@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import sweep
 from helpers import ROOT, STAND_IN, checkpoint, column, start_tool, wait_until
-from job import read_result
+from toolkit.job import read_result
 
 DAEMONS = [shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in ("slurmctld", "slurmd", "munged")]
 pytestmark = pytest.mark.skipif(not all(DAEMONS) or os.geteuid() != 0, reason="needs root, slurm-wlm and munge")
@@ -35,6 +35,13 @@ def cluster(monkeypatch):
             slurm("scancel --me")
             daemons.terminate()
             daemons.wait(60)
+
+
+def test_a_job_gets_all_of_its_cores(cluster, monkeypatch):
+    monkeypatch.setattr("toolkit.slurm.POLL_SECONDS", 0.5)
+    Path("x.toml").write_text(f"cores = 2\n[[runs]]\nscript = '{STAND_IN}'\ntasks = ['T']\n")
+    sweep.sweep(Path("x.toml"), Path("my out"), slurm=True)
+    assert len(read_result(Path("my out/stand_in/T/seed1"))["cpus"]) == 2
 
 
 def test_an_array_saves_at_its_time_limit_and_at_a_preemption_and_resumes(cluster):

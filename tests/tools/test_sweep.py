@@ -2,19 +2,21 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 import report
 import sweep
-import workers
 from helpers import ROOT, SCRIPTS, STAND_IN, column, start_tool, wait_until
-from job import read_result
+from toolkit import workers
+from toolkit.job import read_result
+from toolkit.run_folders import read_runs
 
 
-def experiment(text, seeds="[1]"):
-    Path("x.toml").write_text(f"seeds = {seeds}\n[[runs]]\nname = 'a'\nscript = '{STAND_IN}'\ntasks = ['T']\n{text}")
+def experiment(text, seeds="[1]", script=STAND_IN):
+    Path("x.toml").write_text(f"seeds = {seeds}\n[[runs]]\nname = 'a'\nscript = '{script}'\ntasks = ['T']\n{text}")
     return Path("x.toml")
 
 
@@ -96,7 +98,70 @@ def test_more_seeds_extend_a_sweep_and_other_flags_are_refused():
     assert list(json.loads(Path("out/sweep.json").read_text())) == ["a/T/seed1", "a/T/seed2"]
 
 
+def test_an_edited_script_is_refused_and_the_cure_works():
+    shutil.copy(STAND_IN, "mine.py")
+    sweep.sweep(experiment("", script="mine.py"), Path("out"))
+    Path("mine.py").write_text(STAND_IN.read_text(), newline="\r\n")  # no edit
+    sweep.sweep(experiment("", script="mine.py"), Path("out"))
+    Path("mine.py").write_text(STAND_IN.read_text().replace("10**6", "10"))
+    with pytest.raises(SystemExit, match=r"mine\.py is not the script.*`name` or --out.*out/a/T/seed1/script\.py$"):
+        sweep.sweep(experiment("", [1, 2], "mine.py"), Path("out"))
+    assert not Path("out/a/T/seed2").exists()
+    sweep.sweep(experiment("", [1, 2], "out/a/T/seed1/script.py"), Path("out"))
+    assert read_result(Path("out/a/T/seed2"))["eval_mean"] == 0.000002
+
+
+def test_an_edit_during_a_sweep_starts_no_run_of_the_new_script():
+    Path("mine.py").write_text(STAND_IN.read_text() + "open(__file__, 'a').write('# edited')\n")
+    with pytest.raises(SystemExit, match=r"(?s)seed2.log\s+not started: \S+mine.py has changed.*1 of 2"):
+        sweep.sweep(experiment("", [1, 2], "mine.py"), Path("out"), workers=1)
+
+
+def test_a_copied_folder_does_not_pass_for_another_seed():
+    sweep.sweep(experiment(""), Path("out"))
+    shutil.copytree("out/a/T/seed1", "out/a/T/seed2")
+    with pytest.raises(SystemExit, match="seed2 holds seed 1 of T"):
+        sweep.sweep(experiment("", [1, 2]), Path("out"))
+
+
+def test_a_seed_that_leaves_the_file_leaves_the_figures_until_it_returns():
+    for seeds, count in (([1, 2], 2), ([1], 1), ([1, 2], 2)):
+        sweep.sweep(experiment("", seeds), Path("out"))
+        assert [run.left_out for run in read_runs(Path("out"))] == [
+            "",
+            "no longer in the experiment's file" * (count < 2),
+        ]
+
+
+@pytest.mark.parametrize(("number", "send"), [(signal.SIGKILL, os.kill), (signal.SIGHUP, os.killpg)])
+def test_the_runs_of_a_killed_sweep_save_and_stop(number, send):
+    experiment("flags = '--wait-below 1'")
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    with start_tool("sweep", "x.toml --out out") as process:
+        signal.signal(signal.SIGHUP, previous)
+        try:
+            wait_until(Path("out/a/T/seed1/waiting").exists)
+            send(process.pid, number)
+            wait_until(Path("out/a/T/seed1/replay.pt").exists, 20)
+        finally:
+            Path("gate").touch()
+
+
 def test_slurm_is_refused_where_there_is_none(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(SystemExit, match="no sbatch"):
         sweep.sweep(experiment(""), Path("out"), slurm=True)
+
+
+def test_srun_is_told_the_cores_beside_the_users_own_arguments(monkeypatch):
+    Path("bin").mkdir()
+    for name, text in {"squeue": "", "sbatch": 'cp "$1" submitted.sh; echo Submitted batch job 7', "srun": ""}.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{text}\n")
+        Path("bin", name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('bin').resolve()}:{os.environ['PATH']}")
+    text = experiment("[slurm]\nsrun_args = ['--mpi=none']").read_text()
+    Path("x.toml").write_text(f"cores = 3\n{text}")
+    with pytest.raises(SystemExit, match="never started"):
+        sweep.sweep(Path("x.toml"), Path("out"), slurm=True)
+    (srun,) = [line for line in Path("submitted.sh").read_text().splitlines() if line.startswith("srun")]
+    assert " --cpus-per-task=3 --mpi=none " in srun

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -52,6 +53,18 @@ def test_a_search_survives_a_restart_and_resumes_its_trial():
     assert "--resume" in Path("out/trials/run0.log").read_text()
     with pytest.raises(SystemExit, match="another script, task, flags or space"):
         tune.tune(search("score = {low = 1, high = 5}", trials=2), Path("out"))
+
+
+@pytest.mark.parametrize("out", ["lr?1", "a%20b#c"])
+def test_the_study_stays_in_its_folder_and_refuses_an_edited_script(out):
+    shutil.copy(STAND_IN, "mine.py")
+    tune.tune(search("score = [1]", trials=1, script="mine.py"), Path(out))
+    assert sorted(os.listdir()) == sorted([out, "mine.py", "x.toml"]) and Path(out, "study.db").stat().st_size
+    Path("mine.py").write_text(STAND_IN.read_text() + "# edited")
+    with pytest.raises(SystemExit, match=r"mine\.py is not the script.*another --out"):
+        tune.tune(search("score = [1]", trials=2, script="mine.py"), Path(out))
+    tune.tune(search("score = [1]", trials=2, script=f"{out}/trials/run0/script.py"), Path(out))
+    assert sorted(path.name for path in Path(out).glob("trials/*.log")) == ["run0.log", "run1.log"]
 
 
 @pytest.mark.parametrize(

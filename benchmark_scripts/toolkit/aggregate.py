@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-with (Path(__file__).parent / "published/atari_humans.csv").open() as file:  # as dqn_zoo lists them
+with (Path(__file__).parent.parent / "published/atari_humans.csv").open() as file:  # as dqn_zoo lists them
     HUMANS = {row["game"]: (float(row["random"]), float(row["human"])) for row in csv.DictReader(file)}
 
 

@@ -10,15 +10,14 @@ import shlex
 import sys
 import tomllib
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
-from unittest import mock
 
 import pydantic
 from submitit.slurm import slurm
 
-ALGOS = Path(__file__).resolve().parent.parent / "algos"
+from toolkit.machine import ALGOS
+
 SET_ELSEWHERE = {"--seed": "`seeds`", "--env-id": "the task", "--threads": "`cores`", "--run-dir": "--out"}
 SET_ELSEWHERE |= dict.fromkeys(("--resume", "--evaluate", "--help"), "the command")
 T = TypeVar("T")
@@ -120,19 +119,15 @@ def import_script(path: Path) -> Any:
     if spec is None or spec.loader is None:
         raise ValueError(f"{path} is not a Python file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    with mock.patch.object(sys, "path", [str(path.parent), *sys.path]):
-        spec.loader.exec_module(module)
+    sys.path.insert(0, str(path.parent))  # for what a user's script imports from beside it
+    spec.loader.exec_module(module)
     return module
-
-
-class Accepted(BaseException):
-    """The script got past its flags and its environment."""
 
 
 def command_line(script: Path, task: str, seeds: list[int], flags: str, settings: dict[str, Any]) -> list[str]:
     """The flags for a task, without a seed. Raises what the script would, had it been started with them.
 
-    A copy of a script that has lost `parse_args` or `set_up` is checked only as far as it can be.
+    A copy of a script that has lost `parse_args` or `Environments(args)` is checked only as far as it can be.
     """
     words = [*shlex.split(flags.replace("\xa0", " ")), *as_flags(settings)]  # web pages have no-break spaces
     for word in words:
@@ -145,9 +140,11 @@ def command_line(script: Path, task: str, seeds: list[int], flags: str, settings
             args, *_ = [module.parse_args([*words, "--seed", str(seed)]) for seed in {min(seeds), max(seeds)}]
         except SystemExit:  # tyro has printed the reason
             raise ValueError(f"{script.name} refuses these flags: {shlex.join(words)}") from None
-        if hasattr(module, "set_up"):  # the machine that will run it may be another
-            with suppress(Accepted), mock.patch.object(module, "set_up", side_effect=Accepted):
-                module.train(args)
+        try:
+            inspect.signature(module.Environments).bind(args)
+        except (AttributeError, TypeError):
+            return words
+        module.Environments(args)  # it checks the task, and nothing of the machine, which may be another
     return words
 
 

@@ -1,0 +1,1 @@
+"""What the commands in benchmark_scripts/ share."""

@@ -1,0 +1,53 @@
+"""CSV files, read by their headers."""
+
+import csv
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Row = dict[str, Any]
+
+
+def read_rows(path: Path) -> list[Row]:
+    """Without blank lines, and without a last row that a live run is halfway through."""
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        sys.exit(f"error: {path}: save it as UTF-8 ({error})")
+    reader = csv.DictReader(filter(str.strip, text.splitlines()), skipinitialspace=True)
+    reader.fieldnames = [name.strip() for name in reader.fieldnames or []]
+    rows = [row for row in reader if any(row.values())]
+    return rows[:-1] if rows and None in rows[-1].values() and not text.endswith("\n") else rows
+
+
+def read_series(path: Path, column: str, required: bool = True) -> np.ndarray:
+    """[rows, 3]: step, seconds and `column`, in the order of the steps. An empty cell is NaN."""
+    rows, names = read_rows(path) if path.exists() else [], ["step", "seconds", column]
+    series = []
+    for number, row in enumerate(rows, 1):
+        if missing := [name for name in names if name not in row]:
+            if missing == [column] and not required:
+                break
+            sys.exit(f"error: {path} has no column {missing[0]}; its first line must name them, with commas between")
+        try:
+            if None in row or None in row.values():
+                raise ValueError("it has more or fewer cells than the header")
+            series.append([float(row["step"]), float(row["seconds"]), float(row[column] or "nan")])
+        except ValueError as error:
+            sys.exit(f"error: {path} is damaged in row {number} below the header: {error}")
+    return np.array(sorted(series, key=lambda values: values[0])).reshape(-1, 3)
+
+
+def write_rows(path: Path, rows: list[Row]) -> None:
+    """A benchmark's results. A float keeps two decimals, or three digits if that is more."""
+
+    def rounded(x: Any) -> Any:
+        return x if not isinstance(x, float) else round(x, 2) if abs(x) >= 1 else float(f"{x:.3g}")
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as file:
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows({key: rounded(x) for key, x in row.items()} for row in rows)

@@ -1,0 +1,227 @@
+"""However a run is stopped, and however its resume fails, what it had is kept and what it owes is made up."""
+
+import errno
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import filelock
+import gymnasium as gym
+import pytest
+import torch
+from helpers import checkpoint, column, counter, is_dqn, off_policy, start, tiny_atari, wait_until
+from toy_envs import Counter
+
+
+@pytest.fixture
+def killed(script, train, monkeypatch):
+    """`killed(flags, step)` trains until that step is under way, and leaves without saving."""
+
+    def run(flags, step):
+        def lap(self, phase):
+            if self.step >= step:
+                raise ChildProcessError
+            original(self, phase)
+
+        original = script.Run.lap
+        with monkeypatch.context() as patch, pytest.raises(ChildProcessError):
+            patch.setattr(script.Run, "lap", lap)
+            patch.setattr(script.Run, "suspend", lambda *_: None)
+            train(flags)
+
+    return run
+
+
+@pytest.mark.parametrize("error", [TimeoutError, ModuleNotFoundError, gym.error.InvalidAction])
+def test_an_exception_from_the_environment_saves_the_run_and_keeps_its_traceback(script, train, monkeypatch, error):
+    step = Counter.step
+
+    def failing(self, action):
+        if self.total == 30:
+            raise error
+        return step(self, action)
+
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr(Counter, "step", failing)
+        patch.setattr(sys, "argv", ["script.py", *shlex.split(f"{counter(script)} --total-timesteps 60 --run-dir run")])
+        script.main()
+    assert checkpoint("run")["counters"]["step"] == 30 and Path("run/replay.pt").exists()
+    assert train("--resume run")["updates"] == 15
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("nohup", [False, True])
+def test_a_hang_up_saves_and_stops_unless_nohup_ignores_it(script, train, monkeypatch, request, nohup):
+    def fatal(*_):
+        raise AssertionError("this would have ended the process")
+
+    old, step = signal.signal(signal.SIGHUP, signal.SIG_IGN if nohup else fatal), Counter.step
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, old))
+    monkeypatch.setattr(Counter, "step", lambda *x: signal.raise_signal(signal.SIGHUP) or step(*x))
+    flags = f"{counter(script)} --total-timesteps 8 --run-dir run"
+    if nohup:
+        assert train(flags)["steps"] == 8
+    else:
+        with pytest.raises(SystemExit, match="129"):
+            train(flags)
+        assert checkpoint("run")["counters"]["step"] == 1 and Path("run/replay.pt").exists()
+
+
+@pytest.mark.once
+def test_a_closed_pipe_saves_the_run(script, train):
+    flags = f"{counter(script)} --total-timesteps 1e7 --log-frequency 50 --run-dir run"
+    with start(script, shlex.split(flags), stderr=subprocess.DEVNULL) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        try:
+            wait_until(lambda: process.poll() is not None, 60)
+        finally:
+            process.kill()
+    saved = checkpoint("run")["counters"]["step"]
+    assert saved >= 50 and process.returncode != 0 and Path("run/replay.pt").exists()
+    assert train(f"--resume run --total-timesteps {saved + 10}")["updates"] == (saved + 10) // 4
+
+
+@pytest.mark.once
+def test_a_resume_goes_on_from_what_was_saved_last_and_reads_it_under_the_lock(script, interrupted, monkeypatch):
+    interrupted(f"{counter(script)} --total-timesteps 100 --run-dir run", 10)
+    args, load, steps = script.parse_args(["--resume", "run"]), script.load, []
+    interrupted("--resume run", 80)  # the old process saves while the new one starts
+
+    def locked_load(path, **options):
+        with pytest.raises(filelock.Timeout):
+            filelock.FileLock("run/.lock", blocking=False).acquire()
+        steps.append((state := load(path, **options)).get("counters", state)["step"])
+        return state
+
+    monkeypatch.setattr(script, "load", locked_load)
+    assert script.train(args)["updates"] == 25 and steps == [80, 80]
+
+
+def test_a_resume_that_fails_before_its_first_step_keeps_the_result(script, train, monkeypatch):
+    train(f"{counter(script)} --total-timesteps 20 --eval-episodes 1 --run-dir run")
+    result = Path("run/result.json").read_text()
+    for method in ("reset", "step"):
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(Counter, method, lambda *_, **__: 1 / 0)
+            train("--resume run --total-timesteps 40")
+        assert Path("run/result.json").read_text() == result
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda x: x + "\n \n,,,\n",
+        lambda x: "\ufeff" + x.replace("\n", "\r\n").strip(),
+        lambda x: x.replace("3,", '"3",'),
+    ],
+)
+def test_a_log_that_an_editor_has_saved_is_resumed(script, train, edit):
+    train(f"{counter(script)} --total-timesteps 9 --run-dir run")
+    (path := Path("run/episodes.csv")).write_text(edit(path.read_text()), "utf-8")
+    train("--resume run --total-timesteps 15")
+    assert column("run", "episodes", "step") == [3, 6, 9, 12, 15]
+
+
+def test_a_failed_save_keeps_the_old_replay_and_the_run_goes_on(script, train, interrupted, monkeypatch, spy):
+    interrupted(f"{counter(script)} --total-timesteps 60 --checkpoint-frequency 8 --run-dir run", 21)
+    old, save = Path("run/replay.pt").read_bytes(), torch.save
+
+    def no_room_for_a_replay(state, file):
+        if "agent" not in state:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(state, file)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(torch, "save", no_room_for_a_replay)
+        interrupted("--resume run", 42)
+    assert Path("run/replay.pt").read_bytes() == old and checkpoint("run")["counters"]["step"] == 42
+    adds = spy(script.ReplayBuffer, "add") if is_dqn(script) else None
+    assert train("--resume run")["updates"] == 15
+    assert adds is None or len(adds[0][0]) == 21 + 18
+
+
+def test_a_kill_early_in_an_extension_keeps_the_new_length(script, train, killed):
+    train(f"{counter(script)} --total-timesteps 20 --run-dir run")
+    killed("--resume run --total-timesteps 40", 22)
+    assert not Path("run/result.json").exists()
+    assert train("--resume run")["steps"] == 40
+
+
+def test_another_runs_replay_is_refused(script, train, interrupted):
+    for name in ("run", "twin"):  # with the same settings, seed and step
+        interrupted(f"{counter(script)} --total-timesteps 40 --run-dir {name}", 21)
+    shutil.copy("twin/replay.pt", "run")
+    with pytest.raises(script.UsageError, match=r"run/replay\.pt is from another run"):
+        train("--resume run")
+    os.remove("run/replay.pt")
+    assert train("--resume run")["updates"] == 10
+
+
+@pytest.mark.parametrize("num_envs", [1, 3])
+@pytest.mark.parametrize("total", [90, 150])
+@pytest.mark.parametrize("how", ["extended", "killed"])
+def test_a_run_ends_with_as_many_updates_as_an_unbroken_one(script, train, killed, how, total, num_envs):
+    """The refill takes 42 steps from step 66, so that of the shorter run outlasts it."""
+    flags = f"{counter(script)} --num-envs {num_envs} --checkpoint-frequency 66"
+    flags += " --learning-starts 42" if off_policy(script) else f" --num-steps {15 // num_envs}"
+    if how == "extended":
+        train(f"{flags} --total-timesteps 66 --run-dir run")
+    else:
+        killed(f"{flags} --total-timesteps {total} --run-dir run", 78)
+    expected = total // 4 - 42 // 4 if off_policy(script) else total // 15
+    assert train(f"--resume run --total-timesteps {total}")["updates"] == expected
+
+
+@pytest.mark.scripts("dqn_atari", "qrdqn_atari", "speedrun_atari")
+def test_owed_updates_wait_for_the_refill_survive_stops_and_get_their_own_rates(
+    script, train, interrupted, monkeypatch
+):
+    flags = "--learning-starts 20 --learning-rate 0.001" + " --anneal-lr" * hasattr(script.Args, "anneal_lr")
+    train(f"{tiny_atari(script)} {flags} --total-timesteps 24 --run-dir run")
+    record_update, seen = script.Run.record_update, []
+
+    def recorded(self, metrics):
+        seen.append((self.step, 1000 * self.agent.optimizer.param_groups[0]["lr"].item()))
+        if len(seen) == 2:
+            signal.raise_signal(signal.SIGTERM)
+        record_update(self, metrics)
+
+    monkeypatch.setattr(script.Run, "record_update", recorded)
+    interrupted("--resume run --total-timesteps 40", 34)
+    with pytest.raises(SystemExit, match="143"):  # amid the owed updates, in the last step, with the emulator at work
+        train("--resume run")
+    assert len(seen) == 2 and train("--resume run")["updates"] == 5
+    assert seen == [(39, pytest.approx(1 - (step - 1) / 40)) for step in (28, 32, 36, 40)]
+
+
+@pytest.mark.scripts("ppo_atari")
+def test_a_rollout_that_lost_its_first_steps_learns_from_the_others_alone(script, train, interrupted, killed, spy):
+    flags = f"{counter(script, length=99, rewards=list(range(99)))} --num-steps 10 --checkpoint-frequency 7"
+    interrupted(f"{flags} --total-timesteps 20 --run-dir run", 5)  # this replay.pt is stale by step 7
+    killed("--resume run", 8)
+    updates = spy(script.Agent, "update")
+    train("--resume run")
+    first, second = (sorted(batch.obs[:, 0, 1].tolist()) for _, batch in updates)
+    assert first == [0] * 4 + [1] * 3 + [2] * 3 and second == list(range(3, 13))
+    batch = updates[0][1]
+    assert len({*zip(batch.obs[:, 0, 1].tolist(), batch.advantage.tolist(), batch.action.tolist(), strict=True)}) == 3
+
+
+@pytest.mark.once
+def test_a_clock_that_has_not_moved_stops_nothing(script, train, monkeypatch):
+    monkeypatch.setattr(script.time, "perf_counter", lambda: 0.0)
+    train(f"{counter(script)} --total-timesteps 17 --log-frequency 16 --run-dir run")
+    assert json.loads(Path("run/result.json").read_text())["steps"] == checkpoint("run")["counters"]["step"] == 17
+
+
+@pytest.mark.once
+def test_the_hint_to_resume_is_a_command_that_a_shell_takes(script, train, interrupted, capsys):
+    interrupted(f"{counter(script)} --total-timesteps 8 --run-dir 'my run; $HOME'", 4)
+    assert train(capsys.readouterr().out.split("Continue with ")[1])["steps"] == 8
