@@ -162,8 +162,9 @@ def train(args: Args) -> dict[str, Any]:
                     run.record_update(update(buffer.padded_length()))
             run.lap("learn")
 
-            transition, episodes = envs.step(actions)
-            obs = buffer.add(transition, envs.obs)
+            (before, after, ended), episodes = envs.step(actions)
+            last_chance = run.learned < run.step and run.step + 2 * args.num_envs >= args.total_timesteps
+            obs = buffer.add((before, after, ended | last_chance), envs.obs)  # owed updates need closed windows
             run.step += args.num_envs
             run.lap("env")
             run.record_step(episodes, alpha=agent.online.log_alpha.detach().exp(), learning_rate=learning_rate)
@@ -177,7 +178,10 @@ def learn(args: Args, agent: Agent, buffer: SequenceReplay, length: int) -> dict
 
 
 def steps_due(args: Args, run: Run, ready: bool) -> Iterator[int]:
-    """The steps up to those under way, singly, so that no period depends on E. They wait while a replay refills."""
+    """Each step that is owed its learning, up to those under way. They come singly, so that no period depends on E.
+
+    They wait until the buffer is `ready` and, after a resume without it, has warmed up again or the run is ending.
+    """
     end = run.step + args.num_envs
     if ready and end >= min(run.refill_step + args.learning_starts, args.total_timesteps):
         for step in range(max(run.learned, args.learning_starts) + 1, end + 1):
@@ -190,13 +194,13 @@ def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, st
     """The true scores of whole episodes, in fresh environments. `longest` is the length of training's longest."""
     count = 1 if args.capture_video else max(1, min(args.num_envs, args.eval_episodes))
     quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
-    envs, seeds = Environments(args, max(5_000, 2 * longest)), env_seeds(args.seed, 0, count, evaluation=True)
+    envs, seeds = Environments(args, 1 + max(5_000, 2 * longest)), env_seeds(args.seed, 0, count, evaluation=True)
     policy, returns, cut = agent.policy(), list[float](), 0
     bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
     with envs.start(seeds), bar, ExitStack() as film:
         while quota.any():
             stop()
-            bar.update(len(returns) - bar.n)
+            bar.update(len(returns) - bar.n)  # with miniters=0, its clock runs between the ends of episodes too
             if args.capture_video:
                 if envs.lengths[0] == 0:
                     film.close()
@@ -207,9 +211,9 @@ def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, st
                 if quota[i] > 0:
                     quota[i] -= 1
                     returns.append(score)
-                    cut += length > envs.cap
+                    cut += length == envs.cap
     if cut:
-        print(f"{cut} episodes were cut after {envs.cap} steps; max_episode_steps in --env-kwargs sets the limit")
+        print(f"{cut} episodes were cut at {envs.cap} steps; set max_episode_steps in --env-kwargs", file=sys.stderr)
     mean = float(np.mean(returns)) if returns else None
     return {"steps": step, "eval_returns": returns, "eval_mean": mean, "eval_cut": cut}
 
@@ -631,32 +635,28 @@ class Checked(gym.Wrapper):
     """Stops at an observation or a reward that would spoil the run. Drops `info`, whose values may not stack."""
 
     def reset(self, **options: Any) -> Any:
-        return self.check(self.env.reset(**options)[0]), {}
+        return conform(self.observation_space, self.env.reset(**options)[0]), {}
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, _ = self.env.step(action)
         if not np.isfinite(np.float32(reward := np.asarray(reward).item())):
             raise UsageError(f"the reward is not finite: {reward}")
-        return self.check(obs), reward, terminated, truncated, {}
-
-    def check(self, obs: Any) -> Any:
-        for name, space, value in leaves(self.observation_space, obs):
-            if not fits(space, value):
-                raise UsageError(f"the {name} is not finite, or does not fit {space}: {value!r:.200}")
-        return obs
+        return conform(self.observation_space, obs), reward, terminated, truncated, {}
 
 
-def fits(space: Any, value: Any) -> bool:
-    """A Box may be overstepped, as many tasks do, so long as its dtype can hold the value."""
-    try:
-        x = np.asarray(value, float).reshape(space.shape)
-    except (TypeError, ValueError):
-        return False
-    if np.shape(value) != space.shape or not np.can_cast(np.asarray(value).dtype, space.dtype, "same_kind"):
-        return False  # it is stored as it is, not flattened into floats
-    if space.dtype.kind == "f":
-        return bool(np.isfinite(x.astype(np.float32)).all())
-    return np.array_equal(held := x.astype(space.dtype), x) and (isinstance(space, gym.spaces.Box) or held in space)
+def conform(space: Any, value: Any, name: str = "observation") -> Any:
+    """`value` in the shape and dtype of its space. It may overstep a Box, as in many tasks, but no category's range."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: conform(part, value[key], f"{name}.{key}") for key, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(conform(part, value[i], f"{name}.{i}") for i, part in enumerate(space))
+    with suppress(TypeError, ValueError):  # not numbers, or too few or too many
+        given = np.asarray(value).squeeze()
+        x = given.astype(space.dtype).reshape(space.shape)
+        intact = np.isfinite(x.astype(np.float32)).all() if x.dtype.kind == "f" else (x.squeeze() == given).all()
+        if intact and x.squeeze().shape == given.shape and (isinstance(space, gym.spaces.Box) or x in space):
+            return x
+    raise UsageError(f"the {name} is not finite, or does not fit {space}: {value!r:.200}")
 
 
 def leaves(space: Any, value: Any, name: str = "observation") -> Iterator[tuple[str, Any, Any]]:
@@ -674,7 +674,7 @@ class Environments:
     """E environments, seen as rows: the arrays of an observation, and the action, reward and end that came with it."""
 
     def __init__(self, args: Args, eval_cap: int = 0):
-        """In evaluation, a task with no time limit of its own is cut once it passes `eval_cap` steps."""
+        """In evaluation, a task with no time limit of its own is cut at `eval_cap` steps."""
         sys.path.append(os.getcwd())  # a module:Id may name a file in the working folder
         try:
             env: Any = make_pomdp(args)
@@ -686,8 +686,8 @@ class Environments:
         extra = all(map(util.find_spec, ["imageio", "imageio_ffmpeg", "pygame"]))
         if args.capture_video and not (extra and "rgb_array" in env.metadata.get("render_modes", [])):
             raise UsageError("--capture-video needs a task that renders, and `pip install imageio[ffmpeg] pygame-ce`")
-        self.cap = eval_cap if eval_cap and not env.spec.max_episode_steps else np.inf
-        options: Any = {"max_episode_steps": self.cap + 1} if self.cap < np.inf else {}
+        self.cap = 0 if env.spec.max_episode_steps else eval_cap
+        options: Any = {"max_episode_steps": self.cap} if self.cap else {}
         options |= {"render_mode": "rgb_array"} if eval_cap and args.capture_video else {}
         self.make = partial(make_pomdp, args, **options)
         self.spaces = {"observations": str(env.observation_space), "actions": str(env.action_space)}
@@ -825,7 +825,8 @@ class Run:
         self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
         self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
         self.id, self.planned, self.seconds = uuid.uuid4().hex, args.total_timesteps, 0.0
-        self.step = self.learned = self.updates = self.refill_step = self.longest = 0
+        self.step = self.updates = self.longest = 0  # `longest` is an episode's length
+        self.learned = self.evaluated = self.refill_step = 0  # the last step learnt from, evaluated, and not stored
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
         self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
         self.marks = deque[tuple[str, Any]](maxlen=30_000)
@@ -838,7 +839,7 @@ class Run:
         exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
         if not args.resume and any(self.dir.glob("[!.]*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
-        exits.enter_context(lock)  # this makes a new run's folder, now that its task has started
+        exits.enter_context(lock)  # a resume has it already; a new run gets a folder only once its task has started
         if args.track:
             options = {"project": args.wandb_project_name, "name": str(self.dir), "config": asdict(args)}
             tracked = import_module("wandb").init(id=self.id, resume="allow", sync_tensorboard=True, **options)
@@ -846,7 +847,10 @@ class Run:
 
         exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
         for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
-            self.rewrite(table, ["step", "seconds", *columns])
+            try:
+                self.rewrite(table, ["step", "seconds", *columns])
+            except (ValueError, KeyError) as error:
+                raise UsageError(f"{self.dir / table}.csv is damaged ({error}); mend it, or move it away") from error
         self.checkpoint()  # on a resume too, which may bring a new length
         machine = {"device": agent.args.device, "precision": agent.args.precision, "threads": agent.args.threads}
         libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
@@ -898,19 +902,18 @@ class Run:
         args = self.args
         if self.step == self.began + args.num_envs:  # only now is an earlier result out of date
             (self.dir / "result.json").unlink(missing_ok=True)
-        self.longest = max(self.longest, int(self.envs.lengths.max()) + 1)  # an episode under way counts
         self.bar.update(args.num_envs)
         for i, score, length in episodes:  # environment i took step i + 1 of the last E
             scalars = {"charts/episodic_return": score, "charts/episodic_length": length}
             self.write("episodes", self.step - args.num_envs + i + 1, scalars)
-            self.returns = [*self.returns[-9:], score]
+            self.returns, self.longest = [*self.returns[-9:], score], max(self.longest, length)
             self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
         if self.step % args.log_frequency < args.num_envs or self.finished():
             self.log(schedules)
-        if args.eval_episodes and args.eval_frequency and self.step % args.eval_frequency < args.num_envs:
+        if args.eval_episodes and args.eval_frequency and self.step % args.eval_frequency < self.step - self.evaluated:
             scores = evaluate(args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
             self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
-            self.clock = time.perf_counter()
+            self.clock, self.evaluated = time.perf_counter(), self.step
             self.marks.clear()
         if self.step % args.checkpoint_frequency < args.num_envs or self.finished():
             self.checkpoint()
@@ -947,7 +950,7 @@ class Run:
     def rewrite(self, table: str, columns: list[str]) -> None:
         """Give a CSV file the columns that it lacks, and drop what a killed run logged after its last checkpoint."""
         (path := self.dir / f"{table}.csv").touch()
-        old = csv.DictReader(filter(str.strip, path.read_text("utf-8-sig").splitlines()))
+        old = csv.DictReader(path.read_text("utf-8-sig").strip().splitlines())
         self.columns[table] = list(dict.fromkeys([*columns, *(old.fieldnames or [])]))
         with atomic(path, "w") as file:
             new = csv.DictWriter(file, self.columns[table], restval="nan", lineterminator="\n")
@@ -962,7 +965,7 @@ class Run:
     def checkpoint(self) -> None:
         self.check_finite()
         counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
-        counters |= {"refill_step": self.refill_step, "longest": self.longest}
+        counters |= {"evaluated": self.evaluated, "refill_step": self.refill_step, "longest": self.longest}
         state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
         state["counters"] = counters | {"id": self.id, "seconds": self.seconds, "returns": self.returns}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
@@ -986,13 +989,14 @@ class Run:
         self.rng.bit_generator.state = saved["generators"]["numpy"]
         replay = {}
         if (path := self.dir / "replay.pt").exists():
-            if (replay := load(path, mmap=True))["id"] != self.id:
+            replay = load(path, mmap=True)
+            if replay["id"] != self.id or replay["step"] > self.step:
                 raise UsageError(f"{path} is from another run; move it away")
             self.buffer.load_state_dict(replay)
         if replay.get("step") != self.step:
             self.refill_step = self.step
-        if self.refill_step == self.step > 0 and not self.finished():
-            print(f"No saved replay of step {self.step}: updates wait for fresh steps, and are then made up.")
+            if not self.finished():
+                print(f"No saved replay of step {self.step}: updates wait for fresh steps, and are then made up.")
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance

@@ -127,7 +127,7 @@ def train(args: Args) -> dict[str, Any]:
             run.lap("act")
 
             n_step, gamma = horizon_at(args, run.step + args.num_envs)
-            for step in steps_due(args, run, ready=len(buffer) >= n_step * args.num_envs):  # the emulators work on
+            for step in steps_due(args, run, ready=len(buffer) >= n_step * args.num_envs):  # while emulators run
                 if step % args.train_frequency == 0:
                     agent.optimizer.param_groups[0]["lr"].fill_(learning_rate_at(args, step - 1))
                     if run.updates == 0:
@@ -152,7 +152,10 @@ def learn(args: Args, agent: Agent, buffer: ReplayBuffer, n_step: int, gamma: Te
 
 
 def steps_due(args: Args, run: Run, ready: bool) -> Iterator[int]:
-    """The steps up to those under way, singly, so that no period depends on E. They wait while a replay refills."""
+    """Each step that is owed its learning, up to those under way. They come singly, so that no period depends on E.
+
+    They wait until the buffer is `ready` and, after a resume without it, has warmed up again or the run is ending.
+    """
     end = run.step + args.num_envs
     if ready and end >= min(run.refill_step + args.learning_starts, args.total_timesteps):
         for step in range(max(run.learned, args.learning_starts) + 1, end + 1):
@@ -171,7 +174,7 @@ def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, st
     with envs.start(seeds), bar, ExitStack() as film:
         while quota.any():
             stop()
-            bar.update(len(returns) - bar.n)
+            bar.update(len(returns) - bar.n)  # with miniters=0, its clock runs between the ends of episodes too
             if args.capture_video:
                 if envs.lengths[0] == 0:
                     film.close()
@@ -470,7 +473,7 @@ class Environments:
             raise UsageError("--capture-video needs `pip install imageio[ffmpeg]`")
         ale, fire = env.unwrapped.ale, env.unwrapped.get_action_meanings()[1] == "FIRE"
         sticky = ale.getFloat("repeat_action_probability") if args.sticky_actions is None else args.sticky_actions
-        self.presses = 1 + math.ceil(8 * sticky) if fire else 0  # of FIRE at each serve: stickiness can lose one
+        self.presses = 1 + math.ceil(8 * sticky) if fire else 0  # FIRE is held longer, the stickier the game
         self.rules = kwargs | {"repeat_action_probability": sticky, "frameskip": 4}
         self.threads = CORES if args.threads == "auto" else args.threads
         self.filming, self.num_actions = evaluation and args.capture_video, int(env.action_space.n)
@@ -611,7 +614,8 @@ class Run:
         self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
         self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
         self.id, self.planned, self.seconds = uuid.uuid4().hex, args.total_timesteps, 0.0
-        self.step = self.learned = self.updates = self.refill_step = self.longest = 0
+        self.step = self.updates = self.longest = 0  # `longest` is an episode's length
+        self.learned = self.evaluated = self.refill_step = 0  # the last step learnt from, evaluated, and not stored
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
         self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
         self.marks = deque[tuple[str, Any]](maxlen=30_000)
@@ -624,7 +628,7 @@ class Run:
         exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
         if not args.resume and any(self.dir.glob("[!.]*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
-        exits.enter_context(lock)  # this makes a new run's folder, now that its task has started
+        exits.enter_context(lock)  # a resume has it already; a new run gets a folder only once its task has started
         if args.track:
             options = {"project": args.wandb_project_name, "name": str(self.dir), "config": asdict(args)}
             tracked = import_module("wandb").init(id=self.id, resume="allow", sync_tensorboard=True, **options)
@@ -632,7 +636,10 @@ class Run:
 
         exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
         for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
-            self.rewrite(table, ["step", "seconds", *columns])
+            try:
+                self.rewrite(table, ["step", "seconds", *columns])
+            except (ValueError, KeyError) as error:
+                raise UsageError(f"{self.dir / table}.csv is damaged ({error}); mend it, or move it away") from error
         self.checkpoint()  # on a resume too, which may bring a new length
         machine = {"device": agent.args.device, "precision": agent.args.precision, "threads": agent.args.threads}
         libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
@@ -684,19 +691,18 @@ class Run:
         args = self.args
         if self.step == self.began + args.num_envs:  # only now is an earlier result out of date
             (self.dir / "result.json").unlink(missing_ok=True)
-        self.longest = max(self.longest, int(self.envs.lengths.max()) + 1)  # an episode under way counts
         self.bar.update(args.num_envs)
         for i, score, length in episodes:  # environment i took step i + 1 of the last E
             scalars = {"charts/episodic_return": score, "charts/episodic_length": length}
             self.write("episodes", self.step - args.num_envs + i + 1, scalars)
-            self.returns = [*self.returns[-9:], score]
+            self.returns, self.longest = [*self.returns[-9:], score], max(self.longest, length)
             self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
         if self.step % args.log_frequency < args.num_envs or self.finished():
             self.log(schedules)
-        if args.eval_episodes and args.eval_frequency and self.step % args.eval_frequency < args.num_envs:
+        if args.eval_episodes and args.eval_frequency and self.step % args.eval_frequency < self.step - self.evaluated:
             scores = evaluate(args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
             self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
-            self.clock = time.perf_counter()
+            self.clock, self.evaluated = time.perf_counter(), self.step
             self.marks.clear()
         if self.step % args.checkpoint_frequency < args.num_envs or self.finished():
             self.checkpoint()
@@ -733,7 +739,7 @@ class Run:
     def rewrite(self, table: str, columns: list[str]) -> None:
         """Give a CSV file the columns that it lacks, and drop what a killed run logged after its last checkpoint."""
         (path := self.dir / f"{table}.csv").touch()
-        old = csv.DictReader(filter(str.strip, path.read_text("utf-8-sig").splitlines()))
+        old = csv.DictReader(path.read_text("utf-8-sig").strip().splitlines())
         self.columns[table] = list(dict.fromkeys([*columns, *(old.fieldnames or [])]))
         with atomic(path, "w") as file:
             new = csv.DictWriter(file, self.columns[table], restval="nan", lineterminator="\n")
@@ -748,7 +754,7 @@ class Run:
     def checkpoint(self) -> None:
         self.check_finite()
         counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
-        counters |= {"refill_step": self.refill_step, "longest": self.longest}
+        counters |= {"evaluated": self.evaluated, "refill_step": self.refill_step, "longest": self.longest}
         state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
         state["counters"] = counters | {"id": self.id, "seconds": self.seconds, "returns": self.returns}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
@@ -772,13 +778,14 @@ class Run:
         self.rng.bit_generator.state = saved["generators"]["numpy"]
         replay = {}
         if (path := self.dir / "replay.pt").exists():
-            if (replay := load(path, mmap=True))["id"] != self.id:
+            replay = load(path, mmap=True)
+            if replay["id"] != self.id or replay["step"] > self.step:
                 raise UsageError(f"{path} is from another run; move it away")
             self.buffer.load_state_dict(replay)
         if replay.get("step") != self.step:
             self.refill_step = self.step
-        if self.refill_step == self.step > 0 and not self.finished():
-            print(f"No saved replay of step {self.step}: updates wait for fresh steps, and are then made up.")
+            if not self.finished():
+                print(f"No saved replay of step {self.step}: updates wait for fresh steps, and are then made up.")
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance

@@ -125,9 +125,9 @@ def new_counters(folder: Path, state: State) -> State:
     log = folder / "episodes.csv"
     rows = csv.DictReader(log.read_text("utf-8-sig").splitlines() if log.exists() else [])
     lengths = [int(float(row["length"])) for row in rows if row.get("length")]
-    longest = max(lengths, default=state["counters"]["step"] // state["settings"]["num_envs"])
     digest = hashlib.sha256((folder / "checkpoint.pt").read_bytes())
-    return {"id": digest.hexdigest()[:32], "longest": longest, "refill_step": 0}
+    counters = {"longest": max(lengths, default=0), "evaluated": state["counters"]["step"], "refill_step": 0}
+    return counters | {"id": digest.hexdigest()[:32]}
 
 
 def upgrade_replay(replay: State, settings: State) -> None:
@@ -159,6 +159,8 @@ def upgrade_run(folder: Path) -> str:
         state |= {"format_version": 2, "settings": upgrade_settings(settings, state["counters"], protocol)}
         state["counters"] |= new_counters(folder, state)
         state["spaces"] = {name: protocol[name] for name in ("obs_size", "actions") if name in protocol}  # DDPG's
+        if protocol.get("first_action") == 0:
+            state["spaces"] = {"actions": f"Discrete({protocol['num_actions']})"}
 
         # The checkpoint is written last: until then the scripts refuse the run, and a second call finishes it.
         if (folder / "replay.pt").exists() and (replay := read(folder / "replay.pt"))["format_version"] == 1:

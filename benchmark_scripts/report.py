@@ -27,6 +27,7 @@ MARKS = {
     "‡": "includes a finished run without an evaluation, at the mean of its last ten training episodes if it has any",
     "§": "leaves out a score that is not finite",
     "¶": "includes an evaluation that cut episodes short",
+    "◊": "pools runs of release 0.1.0 with later ones",
 }
 
 
@@ -46,6 +47,7 @@ def marks(runs: list[Record], kind: Score) -> str:
         "‡": evaluation and any(run.finished and run.evaluation is None for run in runs),
         "§": len(scores(scored, kind)) < len(scored),
         "¶": evaluation and any(run.cut for run in runs),
+        "◊": len({"script" in run.settings for run in runs if run.settings}) > 1,
     }
     return "".join(f" {mark}" for mark in MARKS if holds[mark])
 
@@ -89,6 +91,7 @@ def pools(runs: list[Record]) -> dict[str, list[Record]]:
             pooled[name + "".join(f" {k}={run.settings[k]}" for k in sorted(keys) if k in run.settings)].append(run)
     for label, group in pooled.items():
         others = differences([run.settings | {"stickiness": run.stickiness} for run in group if run.settings])
+        others += ["steps taken"] * (len({run.steps for run in group if run.finished}) > 1)
         labelled[label + f" (games differ in {', '.join(others)})" * bool(others)] = group
     return labelled
 
@@ -124,6 +127,8 @@ def curves_of(groups: dict[str, list[Record]], file: str, column: str) -> dict[s
     for name, runs in groups.items():
         for run in runs:
             series = run.episodes if column == "return" else read_series(run.folder / file, column, required=False)
+            if column == "eval_mean" and len(series) and run.evaluation is not None and series[-1, 0] < run.steps:
+                series = np.vstack([series, [run.steps, run.seconds, run.evaluation]])
             if len(series := series[np.isfinite(series[:, 2])]):
                 if file == "episodes.csv":
                     series[:, 2] = plots.smoothed(series[:, 2])
@@ -135,8 +140,8 @@ def curves(grid: Grid, names: list[str], metrics: dict[str, str], out: Path) -> 
     text = [
         "## Curves",
         "A thick line is the mean of the seeds, and its band their range. Training episodes are smoothed over ten, or a"
-        " fiftieth of the run's. Unless all seeds have finished at the same step, each is also a thin line, and a cross"
-        " ends an unfinished one.",
+        " fiftieth of the run's. Seeds that have all finished at one step are drawn at their mean times. Otherwise each"
+        " is also a thin line, the mean covers what all have reached, and a cross ends an unfinished one.",
     ]
     shown = {"return": ("", "training return"), "eval_mean": ("_evaluations", "evaluation return")}
     styles, taken = {name: i for i, name in enumerate(names)}, {"interquartile_mean"}

@@ -7,29 +7,38 @@ import sys
 from pathlib import Path
 
 import tyro
-from toolkit.experiment import Experiment, Planned, plan, read
+from toolkit.experiment import Experiment, Planned, plan, read, settings_of
 from toolkit.job import Job, digest, require_same_script
-from toolkit.run_folders import Entries, Entry, read_config, read_sweep
+from toolkit.run_folders import INCIDENTAL, Entries, Entry, read_config, read_sweep
 from toolkit.slurm import run_on_slurm
 from toolkit.workers import claim, run_here, share_out
 
 
-def record(runs: list[Planned], file: Path, out: Path) -> None:
-    """sweep.json lets a report name the runs that never began, and keeps old results from passing for new ones."""
-    entries = {folder: entry for folder, entry in read_sweep(out).items() if (out / folder).exists()}
-    listed, cure = {(run.name, run.task) for run in runs}, "delete that folder, or use another `name` or --out"
-    for entry in entries.values():
-        entry.removed |= entry.file == file.name or (entry.name, entry.task) in listed  # unless it is listed below
-    for run in runs:
-        new = Entry.model_validate(run._asdict() | {"script": run.script.name, "file": file.name})
-        folder = out / run.folder
-        old, config = entries.get(run.folder, new), read_config(folder)
-        require_same_script(run.script, folder, cure)
-        if old.flags != new.flags or (old.script != new.script and not (folder / "script.py").exists()):
-            sys.exit(f"error: {folder} began as `{' '.join([old.script, *old.flags])}`; {cure}")
-        if config and (config.settings.env_id, config.settings.seed) != (run.task, run.seed):
+def require_same_run(run: Planned, old: Entry | None, folder: Path) -> None:
+    """Keeps an old result from passing for a new one."""
+    cure = "delete that folder, or use another `name` or --out"
+    require_same_script(run.script, folder, cure, keep="`name` to what it was and ")
+    if old and (old.flags != run.flags or (old.script != run.script.name and not (folder / "script.py").exists())):
+        sys.exit(f"error: {folder} began as `{' '.join([old.script, *old.flags])}`; {cure}")
+    if config := read_config(folder, "config.first.json") or read_config(folder):
+        if (config.settings.env_id, config.settings.seed) != (run.task, run.seed):
             sys.exit(f"error: {folder} holds seed {config.settings.seed} of {config.settings.env_id}; {cure}")
-        entries[run.folder] = new
+        if not old and (folder / "checkpoint.pt").exists():
+            wanted, found = settings_of(run.script, run.flags), config.settings.model_dump(exclude=INCIDENTAL)
+            if wanted is None or any(wanted.get(key) != value for key, value in found.items()):
+                sys.exit(f"error: {folder} holds a run that this sweep did not begin with these flags; {cure}")
+
+
+def record(runs: list[Planned], file: Path, out: Path) -> None:
+    """sweep.json lets a report name the runs that never began, and those that have left their experiment."""
+    entries = {folder: entry for folder, entry in read_sweep(out).items() if (out / folder).exists()}
+    listed, source = {(run.name, run.task) for run in runs}, str(file.resolve())
+    for entry in entries.values():  # those still in the file are written anew below
+        moved = not Path(entry.file).is_file() and (entry.name, entry.task) in listed
+        entry.removed |= entry.file == source or moved
+    for run in runs:
+        require_same_run(run, entries.get(run.folder), out / run.folder)
+        entries[run.folder] = Entry.model_validate(run._asdict() | {"script": run.script.name, "file": source})
     (out / "sweep.partial").write_bytes(Entries.dump_json(entries, indent=1) + b"\n")
     (out / "sweep.partial").replace(out / "sweep.json")
 

@@ -117,6 +117,8 @@ def run_trials(search: Search, template: Job, study: optuna.Study, out: Path, po
     reported, pruned = set(), set()
     while not pool.signals:
         while pool.free and (begun < search.trials or study.get_trials(states=[TrialState.WAITING])):
+            if template.edited:
+                sys.exit(f"error: {template.script} has changed; restore it, and the same command continues")
             trial = study.ask()
             flags = suggest(search, trial)
             if "run" not in trial.user_attrs:
@@ -149,7 +151,7 @@ def run_trials(search: Search, template: Job, study: optuna.Study, out: Path, po
                 print(f"{job.folder.name} was pruned: {trial.params}", flush=True)
             elif not pool.signals:
                 study.tell(trial, state=TrialState.FAIL)
-                print(f"{job.folder.name} ended no episode" if job.finished else job.failure(), flush=True)
+                print(f"{job.folder.name} has no finite score" if job.finished else job.failure(), flush=True)
         live = [(job, trial) for job, trial in live if job not in ended]
 
 

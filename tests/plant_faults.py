@@ -70,7 +70,7 @@ FAULTS = [
     Fault("a lost serve", f"dqn_atari {SPEEDRUN}",
           "1 + math.ceil(8 *", "1 + math.ceil(0 *", "lose_no_serve"),
     Fault("a stuck learning rate", PPO,
-          '["lr"].fill_(learning_rate)', '["lr"].fill_(args.learning_rate)', "the_learning_rate_that_adam_sees"),
+          '["lr"].fill_(learning_rate', '["lr"].fill_(args.learning_rate', "the_learning_rate_that_adam_sees"),
     Fault("gradients never cleared", DQNS,
           "self.optimizer.zero_grad()", "pass", "value_updates_in_lockstep"),
     Fault("gradients never cleared", PPO,

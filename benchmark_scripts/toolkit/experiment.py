@@ -124,6 +124,17 @@ def import_script(path: Path) -> Any:
     return module
 
 
+def settings_of(script: Path, flags: list[str]) -> dict[str, Any] | None:
+    """What config.json would hold, or None if the script cannot be asked."""
+    if not can_be_asked(script):
+        return None
+    return json.loads(json.dumps(vars(import_script(script).parse_args(flags))))
+
+
+def can_be_asked(script: Path) -> bool:
+    return all(text in script.read_text(errors="replace") for text in ("def parse_args(", "__main__"))
+
+
 def command_line(script: Path, task: str, seeds: list[int], flags: str, settings: dict[str, Any]) -> list[str]:
     """The flags for a task, without a seed. Raises what the script would, had it been started with them.
 
@@ -134,7 +145,7 @@ def command_line(script: Path, task: str, seeds: list[int], flags: str, settings
         if (flag := word.split("=")[0].replace("_", "-")) in SET_ELSEWHERE:
             raise ValueError(f"leave out {flag}: that is up to {SET_ELSEWHERE[flag]}")
     words = ["--env-id", task, *words]
-    if all(text in script.read_text(errors="replace") for text in ("def parse_args(", "__main__")):
+    if can_be_asked(script):
         module = import_script(script)
         try:
             args, *_ = [module.parse_args([*words, "--seed", str(seed)]) for seed in {min(seeds), max(seeds)}]

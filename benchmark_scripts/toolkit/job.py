@@ -32,10 +32,10 @@ def digest(script: Path) -> str:
     return hashlib.sha256(b"\n".join(script.read_bytes().splitlines())).hexdigest()[:8]
 
 
-def require_same_script(script: Path, folder: Path, cure: str) -> None:
+def require_same_script(script: Path, folder: Path, cure: str, keep: str = "") -> None:
     """A run that holds no script.py, as one from release 0.1.0, cannot be checked."""
     if (copy := folder / "script.py").exists() and digest(copy) != digest(script):
-        cure = f"for runs of the new one, {cure}; to go on with the old one, set `script` to {copy}"
+        cure = f"for runs of the new one, {cure}; to go on with the old one, set {keep}`script` to {copy}"
         sys.exit(f"error: {script} is not the script that made {folder}: {cure}")
 
 
@@ -56,6 +56,10 @@ class Job:
     def finished(self) -> bool:
         return read_result(self.folder) is not None
 
+    @property
+    def edited(self) -> bool:
+        return not self.script.exists() or digest(self.script) != self.digest
+
     def failure(self) -> str:
         lines = self.log.read_text(errors="replace").strip().splitlines() if self.log.exists() else []
         return f"failed: {self.folder}\n  log: {self.log}\n  {lines[-1] if lines else 'the script never started'}"
@@ -67,7 +71,7 @@ class Job:
 
     def start(self, cpus: tuple[int, ...] = (), gpu: str | None = None) -> None:
         """The script saves and stops when the process that started it dies, however that happens."""
-        if not self.script.exists() or digest(self.script) != self.digest:
+        if self.edited:
             self.note(f"not started: {self.script} has changed since this run was planned")
             return
         flags = ["--resume", str(self.folder)]

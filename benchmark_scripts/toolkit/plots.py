@@ -1,5 +1,6 @@
 """A report's pictures: curves with bands over seeds, and intervals across games."""
 
+import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,14 +40,16 @@ def band(curves: list[tuple[np.ndarray, np.ndarray]], together: bool = False) ->
 
 def draw(axes: Axes, seeds: list[Curve], minutes: bool, style: dict[str, Any]) -> Any:
     """Returns the line of the mean."""
-    curves = [(series[:, 1] / 60 if minutes else series[:, 0], series[:, 2]) for _, series in seeds]
     together = all(run.finished and run.steps == seeds[0].run.steps for run, _ in seeds)
+    curves = [(series[:, 1] / 60 if minutes and not together else series[:, 0], series[:, 2]) for _, series in seeds]
     points, values = band(curves, together)
+    if minutes and together:  # the same curve, at the mean time at which the seeds reached each step
+        points = band([(series[:, 0], series[:, 1] / 60) for _, series in seeds], together)[1].mean(0)
     (mean,) = axes.plot(points, values.mean(0), marker="o" if len(points) == 1 else "", **style)
     axes.fill_between(points, values.min(0), values.max(0), color=style["color"], alpha=0.15, linewidth=0)
     if not together:
         for (run, _), (x, y) in zip(seeds, curves, strict=True):
-            axes.plot(x, y, color=style["color"], linewidth=0.5, marker="." if run.finished else "x", markevery=[-1])
+            axes.plot(x, y, color=style["color"], linewidth=0.7, marker="." if run.finished else "x", markevery=[-1])
     return mean
 
 
@@ -56,7 +59,8 @@ def curves(task: str, label: str, groups: dict[str, list[Curve]], styles: dict[s
     figure, lines = Figure(figsize=(9, 3.2), layout="constrained"), {}
     for axes, minutes in zip(figure.subplots(1, 2, sharey=True), (False, True), strict=True):
         for name, seeds in groups.items():
-            lines[f"{name} (n = {len(seeds)})"] = draw(axes, seeds, minutes, STYLES[styles[name] % len(STYLES)])
+            line = draw(axes, seeds, minutes, STYLES[styles[name] % len(STYLES)])
+            lines[textwrap.fill(f"{name} (n = {len(seeds)})", 90)] = line
         axes.set(xlabel="minutes of training" if minutes else "steps", xlim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.spines[["top", "right"]].set_visible(False)
@@ -64,7 +68,7 @@ def curves(task: str, label: str, groups: dict[str, list[Curve]], styles: dict[s
     figure.axes[0].xaxis.set_major_formatter(EngFormatter(sep=""))
     if len(lines) <= len(STYLES):  # with more, a legend could not tell them apart
         columns = min(4, max(1, 100 // (8 + max(map(len, lines)))))
-        figure.set_figheight(3 + 0.22 * -(-len(lines) // columns))
+        figure.set_figheight(3 + 0.22 * -(-sum(len(name.splitlines()) for name in lines) // columns))
         figure.legend(lines.values(), lines, loc="outside lower center", ncols=columns, frameon=False)
     figure.savefig(path, dpi=100)
 

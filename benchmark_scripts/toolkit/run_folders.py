@@ -1,11 +1,13 @@
 """Read run folders, finished or not, and sort them into experiments whose runs differ only in their seeds."""
 
+import glob
 import math
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pydantic
@@ -27,7 +29,7 @@ class Entry(pydantic.BaseModel):
     seed: int
     script: str = ""
     flags: list[str] = []
-    file: str = ""  # the name of the experiment that last listed it
+    file: str = ""  # the experiment that last listed it
     removed: bool = False  # from that file
 
 
@@ -42,26 +44,37 @@ class Config(pydantic.BaseModel):
     protocol: dict[str, Any] = {}
 
 
+class Result(pydantic.BaseModel, strict=True):
+    steps: float
+    seconds: float
+    eval_mean: float | None = None
+    eval_cut: int = 0
+
+
 Entries, Configs = pydantic.TypeAdapter(dict[str, Entry]), pydantic.TypeAdapter(Config)
 
 
-def read_json(path: Path, kind: pydantic.TypeAdapter, ours: bool) -> Any:
-    """None if the file is missing, or is another program's. One that is known to be `ours` must be whole."""
+def damaged(path: Path, error: pydantic.ValidationError) -> NoReturn:
+    fault = error.errors()[0]
+    sys.exit(f"error: {path} is damaged: {' '.join(map(str, [*fault['loc'], fault['msg']]))}")
+
+
+def read_json(path: Path, kind: pydantic.TypeAdapter, sibling: str) -> Any:
+    """None if the file is missing, or is another program's. One of ours has a `sibling`, and must at least be JSON."""
     try:
         return kind.validate_json(path.read_bytes().removeprefix(b"\xef\xbb\xbf")) if path.is_file() else None
     except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        if ours:
-            sys.exit(f"error: {path} is damaged: {' '.join(map(str, [*fault['loc'], fault['msg']]))}")
+        if error.errors()[0]["type"] == "json_invalid" and path.with_name(sibling).exists():
+            damaged(path, error)
         return None
 
 
 def read_config(folder: Path, name: str = "config.json") -> Config | None:
-    return read_json(folder / name, Configs, ours=(folder / "episodes.csv").exists())
+    return read_json(folder / name, Configs, "episodes.csv")
 
 
 def read_sweep(folder: Path) -> dict[str, Entry]:
-    return read_json(folder / "sweep.json", Entries, ours=(folder / ".lock").exists()) or {}
+    return read_json(folder / "sweep.json", Entries, ".lock") or {}
 
 
 def read_episodes(folder: Path) -> np.ndarray:
@@ -78,12 +91,16 @@ class Record:
     left_out: str = ""  # why it does not count
 
     def __post_init__(self) -> None:
-        self.episodes, self.result = read_episodes(self.folder), read_result(self.folder)
-        self.finished = self.result is not None
+        self.episodes, saved = read_episodes(self.folder), read_result(self.folder)
+        self.finished = saved is not None
         self.status = "finished" if self.finished else "unfinished" if self.folder.exists() else "not started"
-        last = self.episodes[-1, :2] if len(self.episodes) else (0, 0.0)
-        self.steps, self.seconds = map(float, (self.result["steps"], self.result["seconds"]) if self.result else last)
-        self.evaluation, self.cut = (self.result or {}).get("eval_mean"), (self.result or {}).get("eval_cut", 0)
+        steps, seconds = self.episodes[-1, :2].tolist() if len(self.episodes) else (0, 0)
+        try:
+            result = Result.model_validate(saved) if self.finished else Result(steps=steps, seconds=seconds)
+        except pydantic.ValidationError as error:
+            damaged(self.folder / "result.json", error)
+        self.steps, self.seconds = result.steps, result.seconds
+        self.evaluation, self.cut = result.eval_mean, result.eval_cut
         self.training = sum(last_ten) / len(last_ten) if (last_ten := self.episodes[-10:, 2].tolist()) else math.nan
         self.score = self.training if self.evaluation is None else self.evaluation
 
@@ -99,39 +116,63 @@ class Record:
 
 
 def differences(settings: list[dict[str, Any]]) -> list[str]:
-    """The keys whose values are not the same throughout."""
-    keys = dict.fromkeys(key for each in settings for key in each)
-    return [key for key in keys if len({repr(each.get(key)) for each in settings}) > 1]
+    """The keys whose values are not the same throughout.
+
+    Runs of release 0.1.0 have no `script`. They are compared with later ones only in the settings that both have.
+    """
+    releases = [[each for each in settings if ("script" in each) == later] for later in (False, True)]
+    known = [{key for each in release for key in each} for release in releases]
+    found = []
+    for key in dict.fromkeys(key for each in settings for key in each):
+        values = [
+            each.get(key) for keys, release in zip(known, releases, strict=True) if key in keys for each in release
+        ]
+        if any(value != values[0] for value in values[1:]):
+            found.append(key)
+    return found
+
+
+def below(root: Path, name: str) -> list[Path]:
+    """The folders that hold a file of this name, through links, but for hidden ones."""
+    return sorted((root / path).parent for path in glob.glob(f"**/{name}", root_dir=root, recursive=True))
+
+
+def planned_runs(root: Path) -> Iterator[tuple[Path, str, Entry]]:
+    """The folder, name and entry of each run under `root` that a sweep planned, also a sweep that `root` is part of."""
+    for out in below(root, "sweep.json"):
+        sweep = " ".join(out.relative_to(root).parts)  # two sweeps may use one name
+        yield from ((out / place, f"{sweep} {run.name}".strip(), run) for place, run in read_sweep(out).items())
+    for out in (inside := root.resolve()).parents[:3]:
+        for place, run in read_sweep(out).items():
+            if (out / place).is_relative_to(inside):
+                yield root / (out / place).relative_to(inside), run.name, run
 
 
 def find_runs(root: Path) -> list[Record]:
     """The runs that sweeps planned under `root`, and then any other run folder there."""
     runs, planned = {}, {}
-    for path in sorted(root.rglob("sweep.json")):
-        sweep = " ".join(path.parent.relative_to(root).parts)  # two sweeps may use one name
-        for place, run in read_sweep(path.parent).items():
-            folder, reason = path.parent / place, "no longer in the experiment's file" * run.removed
-            labels = planned[repr(read_config(folder))] = f"{sweep} {run.name}".strip(), run.task, run.seed
-            runs[folder] = Record(*labels, folder, reason)
-    for path in sorted(root.rglob("config.json")):
-        hidden = any(part.startswith(".") for part in path.relative_to(root).parts)
-        if path.parent not in runs and not hidden and (config := read_config(path.parent)):
+    for folder, name, run in planned_runs(root):
+        labels = planned[repr(read_config(folder))] = name, run.task, run.seed
+        runs[folder] = Record(*labels, folder, "no longer in the experiment's file" * run.removed)
+    for folder in below(root, "config.json"):
+        if folder not in runs and (config := read_config(folder)):
             own = config.settings.exp_name, config.settings.env_id, config.settings.seed
-            runs[path.parent] = Record(*planned.get(repr(config), own), path.parent)  # a copy keeps its original's name
+            runs[folder] = Record(*planned.get(repr(config), own), folder)  # a copy keeps its original's name
     return list(runs.values())
 
 
 def read_runs(root: Path) -> list[Record]:
     """Runs of one name and task get names of their own if their settings differ, and count once for each seed."""
-    runs, groups = find_runs(root), defaultdict(list)
+    runs, groups, keys = find_runs(root), defaultdict(list), defaultdict[str, dict](dict)
     for run in runs:
         if not run.left_out:
             groups[run.name, run.task].append(run)
-    for group in groups.values():
-        keys = differences([run.settings for run in group if run.settings])
+    for (name, _), group in groups.items():  # a name is split in the same way on every task
+        keys[name] |= dict.fromkeys(differences([run.settings for run in group if run.settings]))
+    for (name, _), group in groups.items():
         counted: dict[tuple[str, int], Record] = {}
         for run in sorted(group, key=lambda run: (not run.finished, -run.steps)):
-            run.name += "".join(f" {key}={run.settings[key]}" for key in keys if key in run.settings)
+            run.name += "".join(f" {key}={run.settings[key]}" for key in keys[name] if key in run.settings)
             if (first := counted.setdefault((run.name, run.seed), run)) is not run:
                 run.left_out = f"repeats the seed of {first.folder.relative_to(root)}"
     return runs

@@ -13,7 +13,7 @@ Row = dict[str, Any]
 def read_rows(path: Path) -> list[Row]:
     """Without blank lines, and without a last row that a live run is halfway through."""
     try:
-        text = path.read_text("utf-8-sig")
+        text = path.read_text("utf-8-sig").rstrip("\0")  # what a power cut can leave
     except UnicodeDecodeError as error:
         sys.exit(f"error: {path}: save it as UTF-8 ({error})")
     reader = csv.DictReader(filter(str.strip, text.splitlines()), skipinitialspace=True)
@@ -34,8 +34,8 @@ def read_series(path: Path, column: str, required: bool = True) -> np.ndarray:
         try:
             if None in row or None in row.values():
                 raise ValueError("it has more or fewer cells than the header")
-            series.append([float(row["step"]), float(row["seconds"]), float(row[column] or "nan")])
-        except ValueError as error:
+            series.append([round(float(row["step"])), float(row["seconds"]), float(row[column] or "nan")])
+        except (ValueError, OverflowError) as error:
             sys.exit(f"error: {path} is damaged in row {number} below the header: {error}")
     return np.array(sorted(series, key=lambda values: values[0])).reshape(-1, 3)
 

@@ -10,7 +10,9 @@ def number(x: float) -> str:
     """Three significant digits or more."""
     if math.isnan(x):
         return "none"
-    return f"{x:#.3g}" if 0 < abs(x) < 1 else f"{x:.{0 if abs(x) >= 1000 else 1 if abs(x) >= 10 else 2}f}"
+    if 0 < abs(x) < 1 or abs(x) >= 1e12:
+        return f"{x:#.3g}"
+    return f"{x:.{0 if abs(x) >= 1000 else 1 if abs(x) >= 10 else 2}f}"
 
 
 def markdown(text: object) -> str:

@@ -30,6 +30,7 @@ def test_a_task_that_allows_one_instance_trains_resumes_and_evaluates(script, tr
         (Discrete(12), np.ones(12, int), "observation"),
         (THREE, np.zeros(7), "observation"),
         (THREE, np.zeros(1), "observation"),
+        (Box(0, 1, (2, 3)), np.zeros((3, 2)), "observation"),
         (THREE, (np.zeros(3), {}), "observation"),
         (THREE, [0, np.inf, 0], "observation"),
         (Discrete(3), 3, "observation"),
@@ -55,24 +56,21 @@ def test_an_observation_that_does_not_fit_is_refused_and_leaves_no_folder(
 
 @pytest.mark.parametrize(
     ("space", "value"),
-    [(THREE, [5.0, -7, 0]), (THREE, np.zeros(3, int)), (Discrete(3, start=-1), -1)],
+    [
+        (THREE, [5.0, -7, 0]),
+        (THREE, np.zeros((3, 1), int)),
+        (Box(0, 1, (1,)), 0.5),
+        (BYTES, np.array([0.0, 255])),
+        (Box(0, 2**63 - 1, (1,), np.int64), [2**63 - 1]),
+        (Discrete(3, start=-1), -1.0),
+        (MultiDiscrete([2, 3]), [1.0, 2.0]),
+    ],
 )
-def test_a_list_another_dtype_or_an_overstepped_box_is_accepted(script, train, monkeypatch, space, value):
+def test_a_list_another_dtype_a_spare_axis_or_an_overstepped_box_is_accepted(script, train, monkeypatch, space, value):
     monkeypatch.setattr(Given, "declared", space)
     monkeypatch.setattr(Given, "value", value)
-    assert train(f"{odd(script, 'Given')} --total-timesteps 8")["updates"] == 2
-
-
-@pytest.mark.parametrize(("space", "value"), [(Box(0, 1, (2, 3)), np.zeros((3, 2))), (BYTES, np.array([0.0, 255]))])
-def test_axes_and_kinds_of_number_matter_only_where_nothing_is_flattened(script, train, monkeypatch, space, value):
-    monkeypatch.setattr(Given, "declared", space)
-    monkeypatch.setattr(Given, "value", value)
-    flags = f"{odd(script, 'Given')} --total-timesteps 8"
-    if script.__name__ == "sacd_rnn_pomdp":
-        with pytest.raises(script.UsageError, match="does not fit"):
-            train(flags)
-    else:
-        assert train(flags)["updates"] == 2
+    assert train(f"{odd(script, 'Given')} --total-timesteps 3")["steps"] == 3
+    assert script.conform(space, value).ravel().tolist() == np.ravel(value).tolist()
 
 
 @pytest.mark.parametrize("name", ["observation", "reward"])

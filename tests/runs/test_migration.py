@@ -108,6 +108,13 @@ def test_evaluation_knows_an_upgraded_runs_bounds_and_longest_episode(monkeypatc
         run(script, flags)
 
 
+def test_evaluation_knows_an_upgraded_games_actions():
+    script = unpack("qrdqn_fast")
+    migrate.migrate([Path("run")])
+    with pytest.raises(script.UsageError, match=r"from Discrete\(6\) to Discrete\(18\)"):
+        run(script, '--evaluate run --env-kwargs {"full_action_space":true}')
+
+
 def test_priorities_are_kept_and_rows_that_had_none_yet_get_the_highest():
     unpack("dqn_fast")
     old = torch.load("run/replay.pt")

@@ -161,6 +161,12 @@ def test_another_runs_replay_is_refused(script, train, interrupted):
     with pytest.raises(script.UsageError, match=r"run/replay\.pt is from another run"):
         train("--resume run")
     os.remove("run/replay.pt")
+    shutil.copytree("run", "fork")
+    interrupted("--resume fork", 30)
+    shutil.copy("fork/replay.pt", "run")
+    with pytest.raises(script.UsageError, match="from another run"):
+        train("--resume run")
+    os.remove("run/replay.pt")
     assert train("--resume run")["updates"] == 10
 
 
@@ -202,16 +208,43 @@ def test_owed_updates_wait_for_the_refill_survive_stops_and_get_their_own_rates(
 
 
 @pytest.mark.scripts("ppo_atari")
-def test_a_rollout_that_lost_its_first_steps_learns_from_the_others_alone(script, train, interrupted, killed, spy):
+def test_a_rollout_learns_only_from_the_steps_that_were_not_lost(script, train, interrupted, killed, spy, monkeypatch):
     flags = f"{counter(script, length=99, rewards=list(range(99)))} --num-steps 10 --checkpoint-frequency 7"
     interrupted(f"{flags} --total-timesteps 20 --run-dir run", 5)  # this replay.pt is stale by step 7
     killed("--resume run", 8)
-    updates = spy(script.Agent, "update")
+    updates, rates, step = spy(script.Agent, "update"), [], torch.optim.Adam.step
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda x: rates.append(x.param_groups[0]["lr"].item()) or step(x))
     train("--resume run")
+    assert rates == pytest.approx([1e-3 * 3 / 10, 1e-3 / 2])  # three steps must not move the policy as ten would
     first, second = (sorted(batch.obs[:, 0, 1].tolist()) for _, batch in updates)
     assert first == [0] * 4 + [1] * 3 + [2] * 3 and second == list(range(3, 13))
     batch = updates[0][1]
     assert len({*zip(batch.obs[:, 0, 1].tolist(), batch.advantage.tolist(), batch.action.tolist(), strict=True)}) == 3
+
+
+@pytest.mark.scripts("sacd_rnn_pomdp")
+def test_an_extension_shorter_than_a_window_makes_its_updates(script, train):
+    train(f"{counter(script, length=99)} --window 40 --num-envs 2 --total-timesteps 100 --run-dir run")
+    assert train("--resume run --total-timesteps 120")["updates"] == 30
+
+
+@pytest.mark.once
+def test_an_evaluation_that_was_stopped_is_played_after_the_resume(script, train, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(script, "evaluate", lambda *_: sys.exit(143))
+        train(f"{counter(script)} --total-timesteps 25 --eval-frequency 10 --eval-episodes 1 --run-dir run")
+    train("--resume run")
+    assert column("run", "evaluations", "step") == [11, 20]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("line", [b"total,,9,9\n", b"3,0,1,3,extra\n", b"caf\xe9\n"])
+def test_a_log_that_cannot_be_read_is_named_and_left_as_it_is(script, train, line):
+    train(f"{counter(script)} --total-timesteps 9 --run-dir run")
+    (path := Path("run/episodes.csv")).write_bytes(log := path.read_bytes() + line)
+    with pytest.raises(script.UsageError, match=r"run/episodes\.csv is damaged"):
+        train("--resume run --total-timesteps 15")
+    assert path.read_bytes() == log and Path("run/result.json").exists()
 
 
 @pytest.mark.once

@@ -66,8 +66,8 @@ def test_evaluations_time_limit_follows_trainings_longest_episode(script, train,
 
 
 @pytest.mark.once
-@pytest.mark.parametrize(("length", "steps", "longest"), [(7, 20, 7), (99, 20, 21)])
-def test_the_longest_episode_may_be_under_way(script, train, length, steps, longest):
+@pytest.mark.parametrize(("length", "steps", "longest"), [(7, 20, 7), (99, 20, 0)])
+def test_only_an_episode_that_has_ended_counts_as_the_longest(script, train, length, steps, longest):
     train(f"{counter(script, length=length)} --total-timesteps {steps} --run-dir run")
     assert checkpoint("run")["counters"]["longest"] == longest
 
@@ -77,10 +77,10 @@ def test_cut_episodes_are_counted_and_progress_is_shown(script, train, monkeypat
     monkeypatch.setattr(script, "Environments", lambda args, cap=0: environments(args, cap // 500))
     monkeypatch.setattr(script, "tqdm", lambda **options: tqdm(**options | {"delay": 1e-9, "mininterval": 0}))
     result = train(f"{counter(script, length=12)} --total-timesteps 2 --eval-episodes 2 --run-dir run")
-    out, err = capsys.readouterr()
-    assert (result["eval_returns"], result["eval_cut"]) == ([11, 11], 2) and "2 episodes were cut after 10" in out
-    assert err.count("evaluating") > 20 and "1/2" in err  # also between the ends of episodes, and without a terminal
-    for kwargs in ('{"length": 10}', '{"max_episode_steps": 11}'):  # neither end is evaluation's doing
+    err = capsys.readouterr().err
+    assert (result["eval_returns"], result["eval_cut"]) == ([10, 10], 2) and "2 episodes were cut at 10" in err
+    assert err.count("evaluating") >= 20 and "1/2" in err  # also between the ends of episodes, and without a terminal
+    for kwargs in ('{"length": 9}', '{"max_episode_steps": 10}'):  # neither end is evaluation's doing
         assert train(f"--evaluate run --env-kwargs '{kwargs}'")["eval_cut"] == 0
 
 

@@ -95,14 +95,16 @@ SHARED = [  # scripts, and the definitions that they keep word for word
         SCRIPTS,
         "Run UsageError atomic load number buffer_device env_seeds main FORMAT SOURCE Size Count Share Json Free",
     ),
-    (SCRIPTS, "upload with_graphs graphed"),
+    (SCRIPTS, "upload with_graphs graphed load_agent"),
+    (REFERENCES, "Checked conform leaves"),
+    ([name for name in SCRIPTS if name != "ppo_atari"], "steps_due"),
     ([*DQNS, "ppo_atari", "speedrun_atari"], "Transition of_action set_up"),
     ([*DQNS, "ppo_atari"], "Environments make_env atari_rules Body Encoder parse_args"),
     ([*DQNS, "speedrun_atari"], "ReplayBuffer Batch epsilon_greedy"),
     ([name for name in REFERENCES if name != "ddpg_continuous"], "learning_rate_at"),
     (["qrdqn_atari", "speedrun_atari"], "quantile_targets"),
     (DQNS, "evaluate epsilon_at"),
-    (OTHERS, "MLP leaves evaluate set_up parse_args"),
+    (OTHERS, "MLP evaluate set_up parse_args"),
 ]
 
 

@@ -165,6 +165,25 @@ def test_other_differences_between_games_are_named(no_plots):
     write_run("runs/1", [1], 14.6, "ALE/Pong-v5", gamma=0.9)
     write_run("runs/2", [1], 59.3, "ALE/Breakout-v5", gamma=0.5)
     assert "| mine (games differ in gamma) | 1.500 |" in text()
+    Path("runs/2/result.json").write_text('{"steps": 300, "seconds": 9, "eval_mean": 59.3}')  # as by --target-return
+    assert "| mine (games differ in gamma, steps taken) | 1.500 |" in text()
+    write_run("runs/3", [1], -20.7, "ALE/Pong-v5", gamma=0.5)
+    assert "| mine gamma=0.5 (games differ in steps taken) | 1.000 |" in text()
+
+
+def test_runs_of_the_first_release_are_pooled_with_later_ones_under_a_mark(no_plots):
+    write_run("runs/1", [1], 1, muon=False, max_grad_norm=10)
+    write_run("runs/2", [1], 3, seed=2, max_grad_norm=10.0)
+    Path("runs/2/script.py").touch()
+    assert "| 2.00 ± 1.41 (2) ◊ |" in text()
+
+
+@pytest.mark.parametrize("result", ['{"accuracy": 1}', "[]", '{"steps": 1, "seconds": 1, "eval_mean": "good"}'])
+def test_a_result_that_is_none_is_named(result):
+    write_run("runs/1", [1], 1)
+    Path("runs/1/result.json").write_text(result)
+    with pytest.raises(SystemExit, match=r"runs/1/result\.json is damaged"):
+        text()
 
 
 @pytest.mark.parametrize(
@@ -173,6 +192,7 @@ def test_other_differences_between_games_are_named(no_plots):
         "step,seconds,return,length\n10,60,1,10\n20,120,5,10",
         "\ufeffstep,seconds,return,length\r\n10,60,1,10\r\n\r\n20,120,5,10\r\n,,,\r\n \r\n",
         '"return","note","step","seconds"\n"1","slow, at first","10","60"\n"5","","20","120"\n',
+        "step,seconds,return,length\n10,60,1,10\n20,120,5,10\n\0\0\0",
         "step, seconds, return, length\n20, 120, 5, 10\n10, 60, 1, 10\n",
         "step,seconds,return,length\n10,60,1,10\n20,120,5,10\n30,180,9",  # a live run is writing 99
     ],
@@ -188,6 +208,7 @@ def test_a_log_is_read_by_its_header(log):
         ("step;seconds;return\n10;60;1\n", "no column step.*commas"),
         ("step,seconds,return\n10,60,1\n20,120,1,5\n", "row 2.*cells"),
         ("step,seconds,return\n10,60\n20,120,1\n", "row 1.*cells"),
+        ("step,seconds,return\nnan,60,1\n", "row 1.*NaN"),
         ("step,seconds,return\n10,60,lots\n", "row 1.*lots"),
     ],
 )
@@ -211,6 +232,7 @@ def test_another_programs_files_are_passed_over(no_plots, name):
     for i, other in enumerate([b"[1]", b'{"settings": {"theme": 1}}', b'{"settings": 3}', b"// no JSON", b"\xff", b""]):
         Path(f"runs/other{i}").mkdir()
         Path(f"runs/other{i}", name).write_bytes(other)
+    Path("runs/other1/episodes.csv").write_text("title,season\n")
     assert "1 of 1 runs" in text()
     Path("runs/1/config.json").write_text("{")
     with pytest.raises(SystemExit, match=r"runs/1/config\.json is damaged"):
@@ -252,6 +274,7 @@ def test_seeds_that_end_together_are_one_line_and_no_tick_labels_touch(figures):
         assert set(mean.get_ydata()) == {1.5}
         boxes = [label.get_window_extent().padded(4) for label in axes.get_xticklabels()]
         assert len(boxes) > 2 and not any(a.overlaps(b) for a, b in itertools.pairwise(boxes))
+    assert mean.get_xdata()[-1] == pytest.approx(1.5 * 1.76 / 60, rel=0.01)
     Path("runs/2/result.json").unlink()
     text()
     assert [line.get_marker() for line in figures[1][0].axes[0].lines[1:]] == [".", "x"]
@@ -264,6 +287,6 @@ def test_evaluations_and_chosen_metrics_are_plotted(figures):
     page = text(metrics=("losses/td_loss",))
     assert "(CartPole-v1_evaluations.png)" in page and "(CartPole-v1_td_loss.png)" in page
     ends = [figure.axes[0].lines[0].get_xydata()[[0, -1]].tolist() for figure, _ in figures[1:]]
-    assert ends == [[[10, 4], [20, 8]], [[20, 0.5], [30, 0.25]]]
+    assert ends == [[[10, 4], [500, 3]], [[20, 0.5], [30, 0.25]]]
     with pytest.raises(SystemExit, match=r"no run has logged td_los; .*td_loss"):
         text(metrics=("td_los",))

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -122,6 +123,27 @@ def test_a_copied_folder_does_not_pass_for_another_seed():
     shutil.copytree("out/a/T/seed1", "out/a/T/seed2")
     with pytest.raises(SystemExit, match="seed2 holds seed 1 of T"):
         sweep.sweep(experiment("", [1, 2]), Path("out"))
+
+
+def test_a_folder_that_the_sweep_did_not_begin_counts_only_if_its_settings_are_the_files():
+    dqn, flags = import_module("dqn_atari"), "--preset classic --total-timesteps 8 --eval-episodes 0"
+    dqn.train(dqn.parse_args(f"{flags} --threads 1 --run-dir out/dqn_atari/CartPole-v1/seed1".split()))
+    text = f"[[runs]]\nscript = 'dqn_atari'\ntasks = ['CartPole-v1']\nflags = '{flags}"
+    Path("x.toml").write_text(f"{text} --gamma 0.5'")
+    with pytest.raises(SystemExit, match="did not begin with these flags"):
+        sweep.sweep(Path("x.toml"), Path("out"))
+    Path("x.toml").write_text(f"{text}'")
+    sweep.sweep(Path("x.toml"), Path("out"))
+    assert not list(Path("out").rglob("*.log"))
+
+
+def test_two_files_may_share_a_folder_and_a_part_of_it_may_be_reported():
+    sweep.sweep(experiment("", [1, 2]), Path("out"))
+    sweep.sweep(experiment("", [1]), Path("out"))
+    Path("other.toml").write_text(Path("x.toml").read_text().replace("[1]", "[3]"))
+    sweep.sweep(Path("other.toml"), Path("out"))
+    for folder in ("out", "out/a/T"):
+        assert [(run.name, run.seed) for run in read_runs(Path(folder)) if not run.left_out] == [("a", 1), ("a", 3)]
 
 
 def test_a_seed_that_leaves_the_file_leaves_the_figures_until_it_returns():

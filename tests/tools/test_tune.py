@@ -55,6 +55,18 @@ def test_a_search_survives_a_restart_and_resumes_its_trial():
         tune.tune(search("score = {low = 1, high = 5}", trials=2), Path("out"))
 
 
+def test_an_edit_during_a_search_uses_up_no_trial():
+    Path("mine.py").write_text(
+        source := STAND_IN.read_text() + "Path('gate').exists() or open(__file__, 'a').write('#')"
+    )
+    with pytest.raises(SystemExit, match=r"mine\.py has changed"):
+        tune.tune(search("score = [1]", trials=3, script="mine.py"), Path("out"), workers=1)
+    Path("mine.py").write_text(source)
+    Path("gate").touch()
+    tune.tune(Path("x.toml"), Path("out"), workers=1)
+    assert [trial.state.name for trial in study().trials] == ["COMPLETE"] * 3
+
+
 @pytest.mark.parametrize("out", ["lr?1", "a%20b#c"])
 def test_the_study_stays_in_its_folder_and_refuses_an_edited_script(out):
     shutil.copy(STAND_IN, "mine.py")
