@@ -1,6 +1,7 @@
 """Valid tasks train however odd they are, and invalid ones are refused by name."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -44,12 +45,19 @@ def test_a_task_that_allows_one_instance_trains_resumes_and_evaluates(script, tr
     ],
 )
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
-def test_an_observation_that_does_not_fit_is_refused_and_leaves_no_folder(
-    script, train, monkeypatch, space, value, name
+@pytest.mark.once
+def test_what_does_not_fit(script, space, value, name):
+    with pytest.raises(script.UsageError, match=rf"the {name} is .*does not fit (Box|Discrete|Multi)"):
+        script.conform(space, value)
+
+
+@pytest.mark.parametrize(("space", "value"), [(Discrete(12), np.ones(12, int)), (THREE, np.zeros(7))])
+def test_a_task_whose_observation_does_not_fit_is_refused_and_leaves_no_folder(
+    script, train, monkeypatch, space, value
 ):
     monkeypatch.setattr(Given, "declared", space)
     monkeypatch.setattr(Given, "value", value)
-    with pytest.raises(script.UsageError, match=rf"the {name} .*does not fit (Box|Discrete|Multi)"):
+    with pytest.raises(script.UsageError, match=f"the observation .*does not fit {re.escape(str(space))}"):
         train(f"{odd(script, 'Given')} --total-timesteps 8")
     assert not list(Path().iterdir())
 
@@ -66,6 +74,7 @@ def test_an_observation_that_does_not_fit_is_refused_and_leaves_no_folder(
         (MultiDiscrete([2, 3]), [1.0, 2.0]),
     ],
 )
+@pytest.mark.scripts("dqn_atari", "sacd_rnn_pomdp")  # one flattens, and the other does not
 def test_a_list_another_dtype_a_spare_axis_or_an_overstepped_box_is_accepted(script, train, monkeypatch, space, value):
     monkeypatch.setattr(Given, "declared", space)
     monkeypatch.setattr(Given, "value", value)

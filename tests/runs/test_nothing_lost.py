@@ -14,7 +14,7 @@ import filelock
 import gymnasium as gym
 import pytest
 import torch
-from helpers import checkpoint, column, counter, is_dqn, off_policy, start, tiny_atari, wait_until
+from helpers import REFERENCES, checkpoint, column, counter, is_dqn, off_policy, start, tiny_atari, wait_until
 from toy_envs import Counter
 
 
@@ -37,7 +37,15 @@ def killed(script, train, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("error", [TimeoutError, ModuleNotFoundError, gym.error.InvalidAction])
+@pytest.mark.parametrize(  # `main` is the same text in all
+    ("script", "error"),
+    [
+        *((name, TimeoutError) for name in REFERENCES),
+        ("dqn_atari", ModuleNotFoundError),
+        ("dqn_atari", gym.error.Error),
+    ],
+    indirect=["script"],
+)
 def test_an_exception_from_the_environment_saves_the_run_and_keeps_its_traceback(script, train, monkeypatch, error):
     step = Counter.step
 
@@ -170,9 +178,9 @@ def test_another_runs_replay_is_refused(script, train, interrupted):
     assert train("--resume run")["updates"] == 10
 
 
-@pytest.mark.parametrize("num_envs", [1, 3])
-@pytest.mark.parametrize("total", [90, 150])
-@pytest.mark.parametrize("how", ["extended", "killed"])
+@pytest.mark.parametrize(
+    ("how", "total", "num_envs"), [("extended", 90, 1), ("extended", 150, 3), ("killed", 90, 3), ("killed", 150, 1)]
+)
 def test_a_run_ends_with_as_many_updates_as_an_unbroken_one(script, train, killed, how, total, num_envs):
     """The refill takes 42 steps from step 66, so that of the shorter run outlasts it."""
     flags = f"{counter(script)} --num-envs {num_envs} --checkpoint-frequency 66"

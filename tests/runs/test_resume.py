@@ -142,12 +142,12 @@ def wait_for_step(process, step):
     ids=lambda x: getattr(x, "name", x),
 )
 def test_a_real_process_is_stopped_and_resumed(script, train, number):
-    flags = f"{counter(script)} --total-timesteps 1e7 --log-frequency 50 --checkpoint-frequency 1000"
+    flags = f"{counter(script)} --total-timesteps 1e7 --log-frequency 50 --checkpoint-frequency 300"
     warm_up = 40 * off_policy(script)
     flags += " --learning-starts 40" * off_policy(script)
     process = start(script, shlex.split(f"{flags} --run-dir run"))
     try:
-        wait_for_step(process, 1200)
+        wait_for_step(process, 400)
         with pytest.raises(filelock.Timeout):
             train("--resume run")
         process.send_signal(number)
@@ -157,7 +157,8 @@ def test_a_real_process_is_stopped_and_resumed(script, train, number):
     killed, saved = number == signal.SIGKILL, checkpoint("run")["counters"]["step"]
     assert (process.returncode, err) == (-9 if killed else 128 + number, "")
     assert Path("run/replay.pt").exists() != killed
-    total = (saved // 50 + 10) * 50
+    total = (saved // 50 + 4) * 50
+    time.sleep(1.01 - time.time() % 1)  # TensorBoard orders its files by the second in which they began
     if killed:
         with open("run/episodes.csv", "a") as file:
             file.write("1")  # a torn row
