@@ -157,7 +157,7 @@ def train(args: Args) -> dict[str, Any]:
 
             for step in steps_due(args, run, ready=len(buffer) >= args.n_step * args.num_envs):  # while emulators run
                 if step % args.train_frequency == 0:
-                    agent.optimizer.param_groups[0]["lr"].fill_(learning_rate_at(args, step - 1))
+                    agent.optimizer.param_groups[0]["lr"].fill_(learning_rate_at(args, min(step, run.step)))
                     if args.center_frames and run.updates == 0:
                         agent.online.body.encoder.center(buffer.sample(1024, 1, args.gamma).next_obs)
                         agent.sync_target()

@@ -158,7 +158,7 @@ def train(args: Args) -> dict[str, Any]:
 
             for step in steps_due(args, run, ready=len(buffer) > 0):  # a GPU learns while the environments step
                 if step % args.train_frequency == 0:
-                    agent.optimizer.param_groups[0]["lr"].fill_(learning_rate_at(args, step - 1))
+                    agent.optimizer.param_groups[0]["lr"].fill_(learning_rate_at(args, min(step, run.step)))
                     run.record_update(update(buffer.padded_length()))
             run.lap("learn")
 

@@ -129,7 +129,7 @@ def train(args: Args) -> dict[str, Any]:
             n_step, gamma = horizon_at(args, run.step + args.num_envs)
             for step in steps_due(args, run, ready=len(buffer) >= n_step * args.num_envs):  # while emulators run
                 if step % args.train_frequency == 0:
-                    agent.optimizer.param_groups[0]["lr"].fill_(learning_rate_at(args, step - 1))
+                    agent.optimizer.param_groups[0]["lr"].fill_(learning_rate_at(args, min(step, run.step)))
                     if run.updates == 0:
                         agent.online.center(buffer.sample(1024, 1, gamma).next_obs)
                         agent.sync_target()

@@ -63,7 +63,7 @@ FAULTS = [
     Fault("a stuck epsilon", DQNS,
           "obs, epsilon, run.rng))", "obs, args.start_e, run.rng))", "epsilon_falls_linearly"),
     Fault("a stuck learning rate", f"{DQNS} {SAC}",
-          "fill_(learning_rate_at(args, step - 1))", "fill_(args.learning_rate)", "the_learning_rate_that_adam_sees"),
+          "learning_rate_at(args, min(step, run.step))", "args.learning_rate", "the_learning_rate_that_adam_sees"),
     Fault("updates skipped in a refill", f"{DQNS} {DDPG} {SAC}",
           "max(run.learned, args.learning_starts)", "max(run.learned, run.refill_step + args.learning_starts)",
           "as_many_updates_as_an_unbroken"),

@@ -212,7 +212,7 @@ def test_owed_updates_wait_for_the_refill_survive_stops_and_get_their_own_rates(
     with pytest.raises(SystemExit, match="143"):  # amid the owed updates, in the last step, with the emulator at work
         train("--resume run")
     assert len(seen) == 2 and train("--resume run")["updates"] == 5
-    assert seen == [(39, pytest.approx(1 - (step - 1) / 40)) for step in (28, 32, 36, 40)]
+    assert seen == [(39, pytest.approx(1 - step / 40)) for step in (28, 32, 36, 39)]
 
 
 @pytest.mark.scripts("ppo_atari")
