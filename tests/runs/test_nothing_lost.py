@@ -127,7 +127,7 @@ def test_a_resume_that_fails_before_its_first_step_keeps_the_result(script, trai
     [
         lambda x: x + "\n \n,,,\n",
         lambda x: "\ufeff" + x.replace("\n", "\r\n").strip(),
-        lambda x: x.replace("3,", '"3",'),
+        lambda x: x.replace("\n3,", '\n"3",'),
     ],
 )
 def test_a_log_that_an_editor_has_saved_is_resumed(script, train, edit):
