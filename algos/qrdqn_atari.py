@@ -508,7 +508,8 @@ def conform(space: Any, value: Any, name: str = "observation") -> Any:
         given = np.asarray(value).squeeze()
         x = given.astype(space.dtype).reshape(space.shape)
         intact = np.isfinite(x.astype(np.float32)).all() if x.dtype.kind == "f" else (x.squeeze() == given).all()
-        if intact and x.squeeze().shape == given.shape and (isinstance(space, gym.spaces.Box) or x in space):
+        in_range = isinstance(space, gym.spaces.Box) or x in space
+        if intact and in_range and x.squeeze().shape == given.shape:
             return x
     raise UsageError(f"the {name} is not finite, or does not fit {space}: {value!r:.200}")
 
@@ -560,7 +561,8 @@ class Environments:
         if not self.atari and (args.sticky_actions or args.obs_type == "ram"):
             raise UsageError("--sticky-actions and --obs-type are for Atari alone")
         self.cap = 0 if self.atari or env.spec.max_episode_steps else eval_cap
-        rules: Any = atari_rules(args, env) if self.atari else {"max_episode_steps": self.cap} if self.cap else {}
+        rules = atari_rules(args, env) if self.atari else {}
+        rules |= {"max_episode_steps": self.cap} if self.cap else {}
         rules |= {"render_mode": "rgb_array"} if eval_cap and args.capture_video else {}
         fire = self.atari and env.unwrapped.get_action_meanings()[1] == "FIRE"  # held longer, the stickier the game
         self.presses = 1 + math.ceil(8 * rules["repeat_action_probability"]) if fire else 0
@@ -796,7 +798,8 @@ class Run:
             self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
         if self.step % args.log_frequency < args.num_envs or self.finished():
             self.log(schedules)
-        if args.eval_episodes and args.eval_frequency and self.step % args.eval_frequency < self.step - self.evaluated:
+        due = args.eval_frequency and self.step // args.eval_frequency > self.evaluated // args.eval_frequency
+        if due and args.eval_episodes:
             scores = evaluate(args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
             self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
             self.clock, self.evaluated = time.perf_counter(), self.step
@@ -813,9 +816,10 @@ class Run:
             for (_, start), (phase, end) in pairwise(self.marks):
                 self.spent[phase] += start.elapsed_time(end)
             self.marks.clear()
-        charts, spent = {"updates": self.updates, "SPS": speed} | schedules, sum(self.spent.values()) or np.nan
+        charts = {"updates": self.updates, "SPS": speed} | schedules
         scalars = {f"charts/{name}": x.item() if isinstance(x, Tensor) else x for name, x in charts.items()}
         scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
+        spent = sum(self.spent.values()) or np.nan
         scalars |= {f"time/{x}_share": self.spent[x] / spent for x in ("env", "act", "learn")}
         self.write("progress", self.step, scalars)
         if self.bar.disable and self.returns:  # there is no terminal for the bar

@@ -699,7 +699,8 @@ class Run:
             self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
         if self.step % args.log_frequency < args.num_envs or self.finished():
             self.log(schedules)
-        if args.eval_episodes and args.eval_frequency and self.step % args.eval_frequency < self.step - self.evaluated:
+        due = args.eval_frequency and self.step // args.eval_frequency > self.evaluated // args.eval_frequency
+        if due and args.eval_episodes:
             scores = evaluate(args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
             self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
             self.clock, self.evaluated = time.perf_counter(), self.step
@@ -716,9 +717,10 @@ class Run:
             for (_, start), (phase, end) in pairwise(self.marks):
                 self.spent[phase] += start.elapsed_time(end)
             self.marks.clear()
-        charts, spent = {"updates": self.updates, "SPS": speed} | schedules, sum(self.spent.values()) or np.nan
+        charts = {"updates": self.updates, "SPS": speed} | schedules
         scalars = {f"charts/{name}": x.item() if isinstance(x, Tensor) else x for name, x in charts.items()}
         scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
+        spent = sum(self.spent.values()) or np.nan
         scalars |= {f"time/{x}_share": self.spent[x] / spent for x in ("env", "act", "learn")}
         self.write("progress", self.step, scalars)
         if self.bar.disable and self.returns:  # there is no terminal for the bar

@@ -83,6 +83,7 @@ class Flicker(gym.Wrapper, gym.utils.RecordConstructorArgs):
 
 
 gym.register_envs(ale_py)
-gym.register("FlickerPong-v0", lambda **kwargs: Flicker(gym.make("PongNoFrameskip-v4", **kwargs)))
+SHORT = {"max_num_frames_per_episode": 4_000}
+gym.register("FlickerPong-v0", lambda **kwargs: Flicker(gym.make("PongNoFrameskip-v4", **SHORT | kwargs)))
 for task in (Base, *Base.__subclasses__()):
     gym.register(f"Odd{task.__name__}-v0", task, disable_env_checker=True)

@@ -116,4 +116,4 @@ def test_a_wrapped_game_trains_with_its_own_stickiness_and_frame_cap(script, tra
     flags = "--env-id odd_tasks:FlickerPong-v0 --env-backend sb3 --num-envs 2 --total-timesteps 24 --run-dir run"
     train(f"{tiny_atari(script)} {flags}")
     protocol = json.loads(Path("run/config.json").read_text())["protocol"]
-    assert (protocol["repeat_action_probability"], protocol["max_num_frames_per_episode"]) == (0, 108_000)
+    assert (protocol["repeat_action_probability"], protocol["max_num_frames_per_episode"]) == (0, 4_000)

@@ -266,7 +266,7 @@ def test_names_stay_text(figures):
 def test_seeds_that_end_together_are_one_line_and_no_tick_labels_touch(figures):
     for seed in (1, 2):
         write_run(f"runs/{seed}", [], 1, seed=seed)
-        rows = "".join(f"{step},{step / 1e5 * seed},{seed}\n" for step in range(1000, 175_000 + 999 * seed, 999))
+        rows = "".join(f"{step},{step / 2.5e4 * seed},{seed}\n" for step in range(100, 19_800 + 99 * seed, 99))
         Path(f"runs/{seed}/episodes.csv").write_text(f"step,seconds,return\n{rows}")
     text()
     for axes in figures[0][0].axes:
@@ -274,7 +274,7 @@ def test_seeds_that_end_together_are_one_line_and_no_tick_labels_touch(figures):
         assert set(mean.get_ydata()) == {1.5}
         boxes = [label.get_window_extent().padded(4) for label in axes.get_xticklabels()]
         assert len(boxes) > 2 and not any(a.overlaps(b) for a, b in itertools.pairwise(boxes))
-    assert mean.get_xdata()[-1] == pytest.approx(1.5 * 1.76 / 60, rel=0.01)
+    assert mean.get_xdata()[-1] == pytest.approx(1.5 * 0.796 / 60, rel=0.01)
     Path("runs/2/result.json").unlink()
     text()
     assert [line.get_marker() for line in figures[1][0].axes[0].lines[1:]] == [".", "x"]
