@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11,<3", "gymnasium>=1.4,<2", "numpy>=2", "tyro>=1.0.17,<2", "tensorboard>=2.22",
-#     "tqdm>=4.66", "filelock>=3.14"]
+# dependencies = ["torch>=2.11,<3", "gymnasium>=1.4,<2", "ale-py>=0.12.1,<0.13", "numpy>=2", "tyro>=1.0.17,<2",
+#     "tensorboard>=2.22", "tqdm>=4.66", "filelock>=3.14"]
 # ///
 """Recurrent SAC-discrete (Christodoulou, arXiv 1910.07207), with the memory of Ni et al. (arXiv 2110.05038).
 
@@ -18,9 +18,11 @@ from __future__ import annotations
 
 import copy
 import csv
+import ctypes
 import json
 import math
 import os
+import platform
 import random
 import re
 import shlex
@@ -38,6 +40,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
+import ale_py  # noqa: F401  (it registers the Atari ids)
 import filelock
 import gymnasium as gym
 import numpy as np
@@ -60,7 +63,7 @@ BY_TASK: dict[tuple[str, str], dict[str, Any]] = {
                                     "gamma": 0.99, "alpha": 0.1, "embedding_size": 100},
     ("fast", "DelayedCatch"): {"total_timesteps": 1_000_000, "learning_rate": 3e-3, "gamma": 0.997, "td_lambda": 0.95,
                                "alpha": 0.02, "memory_span": 1_000, "window": 300, "batch_size": 12,
-                               "hidden_sizes": (64,), "layer_norm": False},
+                               "convs": (), "hidden_sizes": (64,), "layer_norm": False},
 }  # fmt: skip
 
 
@@ -97,7 +100,7 @@ class Args:
     batch_size: Size | None = None  # windows per update; None is 32, or 256 single steps with --memory none
     learning_starts: Count = 1_000  # steps of random play before the first update
     train_frequency: Size = 1  # steps between updates
-    convs: tuple[tuple[Size, Size, Size], ...] = ((8, 2, 1), (16, 2, 1))  # channels, kernel, stride; may be empty
+    convs: tuple[tuple[Size, Size, Size], ...] | None = None  # channels, kernel, stride; None goes by the image's size
     embedding_size: Size = 32  # units of each embedding of the observation
     hidden_sizes: tuple[Size, ...] = (128, 128)  # units of each hidden layer of a head
     layer_norm: bool = False  # LayerNorm after each hidden layer of a head
@@ -129,8 +132,8 @@ PRESETS = {
     "fast": Args(
         preset="fast", total_timesteps=100_000, learning_rate=4e-3, gamma=0.99, td_lambda=0.8, tau=0.1,
         initial_alpha=0.5, target_entropy=0.5, memory_size=32, memory_span=20, shared_memory=True, window=200,
-        train_frequency=16, convs=(), hidden_sizes=(64, 64), layer_norm=True, dueling=True, value_scale=3.0,
-        num_envs=16, log_frequency=5_000, checkpoint_frequency=20_000,
+        train_frequency=16, hidden_sizes=(64, 64), layer_norm=True, dueling=True, value_scale=3.0, num_envs=16,
+        log_frequency=5_000, checkpoint_frequency=20_000,
     ),
 }  # fmt: skip
 
@@ -402,7 +405,7 @@ class History(nn.Module):
 class PartEncoder(nn.Module):
     """One array of the observation to features [T, B, F]. An image has three axes, or two of pixels."""
 
-    def __init__(self, convs: Sequence[tuple[int, int, int]], shape: list[int], classes: int, divisor: int, dtype: str):
+    def __init__(self, convs: Sequence | None, shape: list[int], classes: int, divisor: int, dtype: str):
         super().__init__()
         self.classes, self.divisor, self.convs = classes, divisor, nn.Sequential()
         self.width = math.prod(shape) * max(1, classes)
@@ -411,12 +414,12 @@ class PartEncoder(nn.Module):
             self.channel_axis = 1 if shape[0] < shape[2] and shape[0] != shape[1] else 3
             channels, *sides = shape if self.channel_axis == 1 else (shape[2], *shape[:2])
             channels *= max(1, classes)
-            for out_channels, kernel, stride in convs:
-                if kernel <= min(sides):
+            for out_channels, kernel, stride in choose_convs(np.array(sides)) if convs is None else convs:
+                if np.all(np.array(sides) >= kernel):
                     self.convs.extend([nn.Conv2d(channels, out_channels, kernel, stride), nn.ReLU(inplace=True)])
-                    channels, sides = out_channels, [(side - kernel) // stride + 1 for side in sides]
+                    channels, sides = out_channels, ((np.array(sides) - kernel) // stride + 1).tolist()
             if (width := channels * math.prod(sides)) > 20_000:  # a batch holds thousands of images
-                raise UsageError(f"an image of {shape} gives {width} features; use strides, as in --convs 16 8 4")
+                raise UsageError(f"an image of {shape} gives {width} features; use strides, or --convs None")
             self.width = width
 
     def forward(self, part: Tensor) -> Tensor:
@@ -425,6 +428,19 @@ class PartEncoder(nn.Module):
         if self.convs:
             x = self.convs(x.flatten(3).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         return x.reshape(*part.shape[:2], self.width)
+
+
+def choose_convs(sides: np.ndarray) -> list[tuple[int, Any, int]]:
+    """The reference's two for a grid. A larger image gets strides until it is small, and kernels that miss no edge."""
+    if sides.max() <= 16:
+        return [(8, 2, 1), (16, 2, 1)]
+    convs: list[tuple[int, Any, int]] = []
+    while sides.max() > 6:
+        stride = 4 if sides.max() > 40 else 2
+        kernel = np.minimum(sides, stride + sides % stride)
+        convs.append((32 if convs else 16, tuple(kernel.tolist()), stride))
+        sides = (sides - kernel) // stride + 1
+    return convs
 
 
 class MLP(nn.Module):
@@ -757,6 +773,9 @@ def set_up(args: Args) -> Args:
         raise UsageError("no CUDA device is in use; give --no-cuda-graphs")
     torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
+    if platform.libc_ver()[0] == "glibc":  # keep freed memory, or every update faults its large tensors in afresh
+        ctypes.CDLL(None).mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
     return replace(args, device=device, precision=precision, threads=torch.get_num_threads())
