@@ -63,7 +63,8 @@ class Args:
     preset: Literal["reference", "fast"] = "reference"  # defaults that other flags override
     run_dir: str | None = None  # a new or empty folder for the run; None makes one under runs/
     resume: Free[str | None] = None  # run folder to continue
-    evaluate: Free[str | None] = None  # run folder whose agent to evaluate, without training
+    evaluate: Free[str | None] = None  # run folder, or its best.pt, whose agent to evaluate, without training
+    init_from: str | None = None  # run folder, or its best.pt, from whose weights a new run starts
 
     total_timesteps: Free[Size] = 1_000_000  # steps to train for
     learning_rate: Positive = 3e-4  # Adam's step size, for the actor and the critic
@@ -88,7 +89,7 @@ class Args:
     exp_name: str = algorithm  # part of the default run folder's name
     target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
     eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
-    eval_frequency: Free[Count] = 0  # steps between evaluations; 0 evaluates only at the end
+    eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
     capture_video: Free[bool] = False  # play evaluation episodes one by one, and film them to videos/
     checkpoint_frequency: Free[Size] = 20_000  # steps between checkpoints
     log_frequency: Free[Size] = 2_000  # steps between rows of the log
@@ -116,8 +117,7 @@ def train(args: Args) -> dict[str, Any]:
     envs, machine = Environments(args), set_up(args)
     agent = Agent(machine, envs.obs_size, envs.action_size, torch.device(machine.device))
     if args.evaluate:
-        counters = load_agent(args, envs, agent, Path(args.evaluate))["counters"]
-        return evaluate(args, agent, Path(args.evaluate), counters["step"], counters["longest"])
+        return evaluate_saved(args, envs, agent, Path(args.evaluate))
     buffer = FlatReplay(args.buffer_size, envs.obs_size, envs.action_size, agent.device)
     policy, noise = agent.policy(), np.zeros((args.num_envs, envs.action_size))
 
@@ -410,22 +410,26 @@ def make_control_task(args: Args, **kwargs: Any) -> gym.Env:
     box = env.action_space
     if not isinstance(box, gym.spaces.Box) or not np.issubdtype(box.dtype, np.floating):
         raise UsageError(f"{args.env_id} has the discrete or mixed actions {box}; DDPG needs a Box of floats")
-    low, high = box.low.astype(float), box.high.astype(float)
-    if np.abs([low, high]).max() > 1e30:  # the largest float32 often stands for infinity
+    if np.abs([box.low, box.high]).max() > np.float32(1e30):  # the largest float32 often stands for infinity
         raise UsageError(f"{args.env_id} has the unbounded actions {box}; give its Box a finite low and high")
-
-    def rescale(action: np.ndarray) -> np.ndarray:
-        return (low + (action.reshape(low.shape) + 1) / 2 * (high - low)).clip(low, high).astype(box.dtype)
-
     list(leaves(env.observation_space, env.observation_space))  # raises at a part that cannot be flattened
     env = gym.wrappers.FlattenObservation(Checked(env))
-    env = gym.wrappers.TransformAction(env, rescale, gym.spaces.Box(-1, 1, (low.size,)))
+    env = gym.wrappers.TransformAction(env, partial(rescale, box), gym.spaces.Box(-1, 1, (box.low.size,)))
     space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape)
     return gym.wrappers.TransformObservation(env, lambda obs: obs.astype(np.float32), space)
 
 
+def rescale(box: Any, action: np.ndarray) -> np.ndarray:
+    low, high = box.low.astype(float), box.high.astype(float)
+    return (low + (action.reshape(low.shape) + 1) / 2 * (high - low)).clip(low, high).astype(box.dtype)
+
+
 class Checked(gym.Wrapper):
     """Stops at an observation or a reward that would spoil the run. Drops `info`, whose values may not stack."""
+
+    @property
+    def task_spaces(self) -> tuple[gym.Space, gym.Space]:
+        return self.observation_space, self.action_space
 
     def reset(self, **options: Any) -> Any:
         return conform(self.observation_space, self.env.reset(**options)[0]), {}
@@ -483,8 +487,13 @@ class Environments:
         options |= {"render_mode": "rgb_array"} if eval_cap and args.capture_video else {}
         self.make = partial(make_control_task, args, **options)
         (self.obs_size,), (self.action_size,) = env.observation_space.shape, env.action_space.shape
+        self.space, self.actions = env.get_wrapper_attr("task_spaces")
         self.protocol = {"obs_size": self.obs_size, "actions": str(env.unwrapped.action_space)}
         self.spaces = self.protocol | {"observations": str(env.unwrapped.observation_space)}
+
+    def encode(self, observation: Any) -> np.ndarray:
+        """One observation of the task, as a batch for the network."""
+        return np.array([gym.spaces.flatten(self.space, conform(self.space, observation))], np.float32)
 
     def start(self, seeds: np.ndarray) -> closing:
         self.vector: Any = gym.vector.SyncVectorEnv([self.make] * len(seeds), autoreset_mode="Disabled")
@@ -608,7 +617,20 @@ class Run:
         if args.resume:
             exits.enter_context(lock)
             self.restore()
+        elif args.init_from is not None:
+            init_from(agent, Path(args.init_from))
         exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+        self.open_folder(lock, exits)
+        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
+        with suppress(ValueError):  # only the main thread can have handlers
+            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
+                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
+        exits.push(self.suspend)
+        self.clock = time.perf_counter()
+        self.began = self.reported = self.logged = self.step
+
+    def open_folder(self, lock: Any, exits: ExitStack) -> None:
+        args, envs, agent, buffer = self.args, self.envs, self.agent, self.buffer
         if not args.resume and any(self.dir.glob("[!.]*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
         exits.enter_context(lock)  # a resume has it already; a new run gets a folder only once its task has started
@@ -636,12 +658,6 @@ class Run:
         print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}")
         self.board = exits.enter_context(SummaryWriter(self.dir, purge_step=self.step + 1))
         self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=self.step, disable=None, delay=1))
-        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
-        with suppress(ValueError):  # only the main thread can have handlers
-            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
-                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
-        exits.push(self.suspend)
-        self.clock, self.began, self.logged = time.perf_counter(), self.step, self.step
 
     def note_signal(self, number: int, _: object) -> None:
         self.signals.append(number)  # so that the loop stops where its state is whole
@@ -671,26 +687,36 @@ class Run:
             self.counts[name] += 1
 
     def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
-        args = self.args
-        if self.step == self.began + args.num_envs:  # only now is an earlier result out of date
+        first = self.step - self.args.num_envs + 1  # the step that environment 0 took
+        self.report([(first + i, score, length) for i, score, length in episodes], schedules)
+        self.stop_if_signalled()
+
+    def report(self, episodes: list[tuple[int, float, int]], schedules: dict[str, Any]) -> None:
+        """Log, evaluate and save, as far as these have fallen due. An episode is its last step, score and length."""
+        args, steps, self.reported = self.args, self.step - self.reported, self.step
+        if self.step == self.began + steps:  # only now is an earlier result out of date
             (self.dir / "result.json").unlink(missing_ok=True)
-        self.bar.update(args.num_envs)
-        for i, score, length in episodes:  # environment i took step i + 1 of the last E
-            scalars = {"charts/episodic_return": score, "charts/episodic_length": length}
-            self.write("episodes", self.step - args.num_envs + i + 1, scalars)
+        self.bar.update(steps)
+        for step, score, length in episodes:
+            self.write("episodes", step, {"charts/episodic_return": score, "charts/episodic_length": length})
             self.returns, self.longest = [*self.returns[-9:], score], max(self.longest, length)
             self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
-        if self.step % args.log_frequency < args.num_envs or self.finished():
+        if self.step % args.log_frequency < steps or self.finished():
             self.log(schedules)
         due = args.eval_frequency and self.step // args.eval_frequency > self.evaluated // args.eval_frequency
         if due and args.eval_episodes:
-            scores = evaluate(args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
-            self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
+            self.write("evaluations", self.step, {"eval/eval_mean": self.judge()["eval_mean"]})
             self.clock, self.evaluated = time.perf_counter(), self.step
             self.marks.clear()
-        if self.step % args.checkpoint_frequency < args.num_envs or self.finished():
+        if self.step % args.checkpoint_frequency < steps or self.finished():
             self.checkpoint()
-        self.stop_if_signalled()
+
+    def judge(self) -> dict[str, Any]:
+        scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+        best = load(self.dir / "best.pt")["eval_mean"] if (self.dir / "best.pt").exists() else -np.inf
+        if self.args.eval_frequency and scores["eval_mean"] >= best:
+            self.checkpoint("best.pt", eval_mean=scores["eval_mean"])
+        return scores
 
     def log(self, schedules: dict[str, Any]) -> None:
         self.check_finite()
@@ -736,15 +762,15 @@ class Run:
         if not all(x.isfinite().all() for x in (*losses, *self.agent.online.parameters())):
             raise UsageError(f"the loss is not finite by step {self.step}; check the task, or lower --learning-rate")
 
-    def checkpoint(self) -> None:
+    def checkpoint(self, name: str = "checkpoint.pt", **notes: Any) -> None:
         self.check_finite()
         counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
         counters |= {"evaluated": self.evaluated, "refill_step": self.refill_step, "longest": self.longest}
         state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
         state["counters"] = counters | {"id": self.id, "seconds": self.seconds, "returns": self.returns}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
-        with atomic(self.dir / "checkpoint.pt", "wb") as file:
-            torch.save(FORMAT | state, file)
+        with atomic(self.dir / name, "wb") as file:
+            torch.save(FORMAT | state | notes, file)
 
     def suspend(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind:
@@ -756,14 +782,14 @@ class Run:
     def restore(self) -> None:
         saved = load_agent(self.args, self.envs, self.agent, self.dir)
         vars(self).update(saved["counters"])
-        if self.step >= self.args.total_timesteps + self.args.num_envs:
+        if self.args.total_timesteps < min(self.step - self.args.num_envs + 1, saved["settings"]["total_timesteps"]):
             raise UsageError(f"--total-timesteps must be at least the {self.step} steps done")
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
         replay = {}
         if (path := self.dir / "replay.pt").exists():
-            replay = load(path, mmap=True)
+            replay = load(path, replay=True)
             if replay["id"] != self.id or replay["step"] > self.step:
                 raise UsageError(f"{path} is from another run; move it away")
             self.buffer.load_state_dict(replay)
@@ -777,7 +803,7 @@ class Run:
         result = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
         scores: dict[str, Any] = {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
         if self.args.eval_episodes:
-            scores |= evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+            scores |= self.judge()
         with atomic(self.dir / "result.json", "w") as file:
             print(json.dumps(result | scores, indent=2), file=file)
         (self.dir / "replay.pt").unlink(missing_ok=True)
@@ -793,9 +819,10 @@ def atomic(path: Path, mode: str) -> Iterator[Any]:
     path.with_name("saving.partial").replace(path)  # until this line the previous file stays whole
 
 
-def load(path: Path, mmap: bool = False) -> dict[str, Any]:
+def load(path: Path, replay: bool = False) -> dict[str, Any]:
+    path = path / "checkpoint.pt" if path.is_dir() or not path.suffix else path
     try:
-        state = torch.load(path, map_location="cpu", mmap=mmap)
+        state = torch.load(path, map_location="cpu", mmap=replay)
         algorithm, version = state["algorithm"], state["format_version"]
     except Exception as error:
         raise UsageError(f"{path} is missing, damaged or not from one of these scripts") from error
@@ -804,17 +831,66 @@ def load(path: Path, mmap: bool = False) -> dict[str, Any]:
     if version < FORMAT["format_version"]:
         folder = shlex.quote(str(path.parent))
         raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {folder}")
+    if not replay and "agent" not in state:
+        raise UsageError(f"{path} holds no agent")
     return state
 
 
-def load_agent(args: Args, envs: Environments, agent: Agent, folder: Path) -> dict[str, Any]:
+def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
     """Give `agent` its saved state, and return the whole checkpoint."""
-    saved = load(folder / "checkpoint.pt")
+    saved = load(path)
     for name, space in saved["spaces"].items():
         if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
             raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
     agent.load_state_dict(saved["agent"])
     return saved
+
+
+def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
+    counters = load_agent(args, envs, agent, path)["counters"]
+    return evaluate(args, agent, path if path.is_dir() else path.parent, counters["step"], counters["longest"])
+
+
+def init_from(agent: Agent, path: Path) -> None:
+    """Give `agent` each layer of a saved one that has the same name and shapes. The optimiser stays fresh."""
+    saved = load(path)
+    own, theirs = tensors_of(agent.state_dict()), tensors_of(saved["agent"])
+    layer = {name: re.sub(r"\.(weight\w*|bias\w*|count|mean|variance)$", "", name) for name in own | theirs}
+    fresh = {layer[name] for name in own if name not in theirs or theirs[name].shape != own[name].shape}
+    for name in own:
+        if layer[name] not in fresh:
+            own[name].copy_(theirs[name])
+    for title, layers in {"left fresh": fresh, "had no place for": {layer[x] for x in theirs.keys() - own}}.items():
+        names = sorted(name.removeprefix("online.") for name in layers if not name.startswith("target."))
+        print(f"--init-from {title}: {', '.join(names) or 'nothing'}")
+
+
+def tensors_of(state: dict[str, Any]) -> dict[str, Tensor]:
+    parts = state.keys() & {"online", "target", "normalizer"}
+    return {f"{part}.{name}": x for part in parts for name, x in state[part].items()}
+
+
+def load_policy(run_dir: str | Path) -> Policy:
+    """The agent of a run folder, or of its best.pt, on the CPU. It opens the task once, to learn its spaces."""
+    args = parse_args([f"--evaluate={run_dir}"])
+    envs = Environments(args)
+    agent = Agent(args, envs.obs_size, envs.action_size, torch.device("cpu"))
+    load_agent(args, envs, agent, Path(run_dir))
+    return Policy(agent, envs)
+
+
+@dataclass
+class Policy:
+    """Plays one environment: call it with each observation for the likeliest action. It has no use for the reward."""
+
+    agent: Agent
+    envs: Environments
+
+    def reset(self) -> None:
+        """Start an episode. This agent has nothing to forget."""
+
+    def __call__(self, observation: Any, action_mask: Any = None, reward: float | None = None) -> Any:
+        return rescale(self.envs.actions, self.agent.policy()(self.envs.encode(observation))[0])
 
 
 def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
@@ -850,9 +926,12 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if not (folder := args.resume or args.evaluate):
         by_task = Args.by_task.get((args.preset, args.env_id), {})
         return tyro.cli(Args, args=argv, default=replace(PRESETS[args.preset], **by_task))
-    settings = load(Path(folder, "checkpoint.pt"))["settings"] | {"run_dir": None, "resume": None}
+    if args.resume and Path(folder).is_file():
+        raise UsageError("--resume takes a run's folder; --init-from starts a new run from a file")
+    settings = load(Path(folder))["settings"] | {"run_dir": None, "resume": None}
     if unknown := settings.keys() - asdict(args):
-        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {folder}/script.py")
+        script = Path(folder).with_name("script.py") if Path(folder).is_file() else Path(folder, "script.py")
+        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {script}")
     if args.evaluate:
         settings |= {"device": "auto", "cuda_graphs": False, "capture_video": False}
         settings["eval_episodes"] = settings["eval_episodes"] or Args.eval_episodes

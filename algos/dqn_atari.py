@@ -65,7 +65,8 @@ class Args:
     preset: Literal["reference", "fast", "classic"] = "reference"  # defaults that other flags override
     run_dir: str | None = None  # a new or empty folder for the run; None makes one under runs/
     resume: Free[str | None] = None  # run folder to continue
-    evaluate: Free[str | None] = None  # run folder whose agent to evaluate, without training
+    evaluate: Free[str | None] = None  # run folder, or its best.pt, whose agent to evaluate, without training
+    init_from: str | None = None  # run folder, or its best.pt, from whose weights a new run starts
 
     total_timesteps: Free[Size] = 10_000_000  # steps to train for
     learning_rate: Positive = 1e-4  # Adam's step size
@@ -97,6 +98,7 @@ class Args:
 
     num_envs: Size = 8  # environments that step together
     env_kwargs: EvalFree[Json] = field(default_factory=dict)  # JSON object for gym.make
+    action_masks: bool = True  # keep to the actions that info["action_mask"] or action_masks() allows, if there is one
     env_backend: EvalFree[Literal["native", "sb3"]] = "native"  # Atari in C++ threads, or under Python wrappers
     obs_type: Literal["pixels", "ram"] = "pixels"  # what an Atari agent sees; RAM always uses the sb3 back end
     frame_size: Size = 84  # side of an Atari frame, in pixels
@@ -106,7 +108,7 @@ class Args:
     exp_name: str = algorithm  # part of the default run folder's name
     target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
     eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
-    eval_frequency: Free[Count] = 0  # steps between evaluations; 0 evaluates only at the end
+    eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
     eval_epsilon: Free[Share] = 0.001  # probability of a random action in evaluation
     capture_video: Free[bool] = False  # film evaluations to videos/, playing one by one, Atari on the sb3 back end
     checkpoint_frequency: Free[Size] = 100_000  # steps between checkpoints
@@ -140,19 +142,18 @@ PRESETS = {
 def train(args: Args) -> dict[str, Any]:
     """Train, resume or evaluate, as `args` says, and return the result."""
     envs = Environments(args)
-    machine = set_up(args, envs.atari)  # the same settings, with each `auto` resolved
-    agent = Agent(machine, envs.obs_shape, envs.num_actions, torch.device(machine.device))
+    machine = set_up(envs.args, envs.atari)  # the same settings, fitted to the task and with each `auto` resolved
+    agent = Agent(machine, envs.obs_shape, envs.num_actions, torch.device(machine.device), envs.white)
     if args.evaluate:
-        counters = load_agent(args, envs, agent, Path(args.evaluate))["counters"]
-        return evaluate(args, agent, Path(args.evaluate), counters["step"], counters["longest"])
-    buffer = (PrioritizedReplay if args.prioritized else ReplayBuffer)(args, envs.obs_shape, envs.dtype, agent.device)
+        return evaluate_saved(args, envs, agent, Path(args.evaluate))
+    buffer = (PrioritizedReplay if args.prioritized else ReplayBuffer)(args, envs.row_shape, envs.dtype, agent.device)
 
     with ExitStack() as exits:
         run = Run(args, envs, agent, buffer, exits)
         obs, burst = torch.from_numpy(envs.obs), with_graphs(learn, agent, buffer)
         while not run.finished():
             epsilon, learning_rate = epsilon_at(args, run.step, run.planned), learning_rate_at(args, run.step)
-            envs.send(epsilon_greedy(agent, obs, epsilon, run.rng))
+            envs.send(epsilon_greedy(agent, obs, epsilon, run.rng, envs.legal()))
             run.lap("act")
 
             for step in steps_due(args, run, ready=len(buffer) >= args.n_step * args.num_envs):  # while emulators run
@@ -218,7 +219,7 @@ def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, st
                     (path := folder / f"videos/step{step}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
                     video = film.enter_context(import_module("imageio.v2").get_writer(path, fps=30, macro_block_size=2))
                 video.append_data(envs.vector.render()[0])
-            envs.send(epsilon_greedy(agent, envs.obs, args.eval_epsilon, rng))
+            envs.send(epsilon_greedy(agent, envs.obs, args.eval_epsilon, rng, envs.legal()))
             for i, score, length in envs.recv()[1]:
                 if quota[i] > 0:
                     quota[i] -= 1
@@ -230,9 +231,12 @@ def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, st
     return {"steps": step, "eval_returns": returns, "eval_mean": mean, "eval_cut": cut}
 
 
-def epsilon_greedy(agent: Agent, obs: np.ndarray | Tensor, epsilon: float, rng: np.random.Generator) -> np.ndarray:
+def epsilon_greedy(agent: Agent, obs: Any, epsilon: float, rng: np.random.Generator, legal: Any = None) -> np.ndarray:
     greedy = agent.act(torch.as_tensor(obs, device=agent.device)).cpu().numpy()
-    return np.where(rng.random(len(obs)) < epsilon, rng.integers(agent.num_actions, size=len(obs)), greedy)
+    explore = rng.random(len(obs)) < epsilon
+    if legal is None:
+        return np.where(explore, rng.integers(agent.num_actions, size=len(obs)), greedy)
+    return np.where(explore, (legal + rng.random(legal.shape)).argmax(1), greedy)
 
 
 def epsilon_at(args: Args, step: int, planned: int) -> float:
@@ -261,9 +265,9 @@ class Batch(NamedTuple):
 class Agent:
     """The networks and their optimiser. `act`, `loss` and `update` neither read from the device nor upload to it."""
 
-    def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int, device: torch.device):
+    def __init__(self, args: Args, obs_shape: Sequence, num_actions: int, device: torch.device, white: float = 255):
         self.args, self.num_actions, self.device = args, num_actions, device
-        self.online = QNetwork(args, obs_shape, num_actions).to(device)
+        self.online = QNetwork(args, obs_shape, num_actions, white).to(device)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
         options: Any = {"eps": args.adam_eps, "weight_decay": args.weight_decay, "capturable": args.cuda_graphs}
@@ -329,23 +333,24 @@ def td_loss(q: Tensor, targets: Tensor, weight: Tensor | None = None, huber: boo
 class QNetwork(nn.Module):
     """Observations to the value of each action, [B, A]."""
 
-    def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int):
+    def __init__(self, args: Args, obs_shape: Sequence[int], num_actions: int, white: float = 255):
         super().__init__()
-        self.dueling, self.body = args.dueling, Body(args, obs_shape)
+        self.dueling, self.body = args.dueling, Body(args, obs_shape, white)
         self.head = nn.Linear(self.body.width, num_actions + args.dueling)
 
     def forward(self, obs: Tensor) -> Tensor:
         q = self.head(self.body(obs))
-        return q[:, :1] + q[:, 1:] - q[:, 1:].mean(1, keepdim=True) if self.dueling else q  # value + advantage
+        q = q[:, :1] + q[:, 1:] - q[:, 1:].mean(1, keepdim=True) if self.dueling else q  # value + advantage
+        return self.body.encoder.only_legal(q, obs)
 
 
 class Body(nn.Module):
     """Observations to features [B, F]: the encoder, then the hidden layers. Only this part may run in bf16."""
 
-    def __init__(self, args: Args, obs_shape: Sequence[int]):
+    def __init__(self, args: Args, obs_shape: Sequence[int], white: float = 255):
         super().__init__()
-        self.encoder, self.hidden, self.bf16 = Encoder(args, obs_shape), nn.Sequential(), args.precision == "bf16"
-        self.width = self.encoder.width
+        self.encoder, self.hidden = Encoder(args, obs_shape, white), nn.Sequential()
+        self.width, self.bf16 = self.encoder.width, args.precision == "bf16"
         for size in args.hidden_sizes:
             norm = nn.LayerNorm(size) if args.layer_norm else nn.Identity()
             self.hidden.extend([nn.Linear(self.width, size), norm, nn.ReLU()])
@@ -357,11 +362,12 @@ class Body(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Observations [B, K, ...] to a flat vector, through convolutions if they are frames. Only this scales bytes."""
+    """Observations to a flat vector, through convolutions if `obs_shape` is an image's. Only this scales pixels."""
 
-    def __init__(self, args: Args, obs_shape: Sequence[int]):
+    def __init__(self, args: Args, obs_shape: Sequence[int], white: float = 255):
         super().__init__()
-        self.layers, channels, self.scale = nn.Sequential(), obs_shape[0], (8 if args.center_frames else 1) / 255
+        self.layers, channels, self.scale = nn.Sequential(), obs_shape[0], (8 if args.center_frames else 1) / white
+        self.shape, self.size = tuple(obs_shape), math.prod(obs_shape)
         if len(obs_shape) == 3:
             self.mean_frame = nn.Buffer(torch.zeros(*obs_shape[1:], channels))
             for out_channels, kernel, stride in args.convs:
@@ -370,14 +376,25 @@ class Encoder(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.width = self(torch.zeros(1, *obs_shape)).shape[1]
 
+    def seen(self, obs: Tensor) -> Tensor:
+        return obs.flatten(1)[:, : self.size].unflatten(1, self.shape)  # an action mask may follow
+
+    def only_legal(self, values: Tensor, obs: Tensor) -> Tensor:
+        """Sink the `values` [B, A, ...] of the actions that the mask in `obs` forbids. Infinity would give NaNs."""
+        mask = obs.flatten(1)[:, self.size :]
+        return values.where(mask.view(*mask.shape, *[1] * (values.ndim - 2)) > 0, -1e20) if mask.numel() else values
+
     def center(self, obs: Tensor) -> None:
-        if obs.ndim == 4:
-            self.mean_frame.copy_(obs[:, -1].float().mean(0)[..., None])
+        """Set the mean frame, unless --init-from has. On Atari it is that of the newest frames in their stacks."""
+        if len(self.shape) == 3:
+            mean = (obs[:, -1:] if obs.ndim == 4 else self.seen(obs)).float().mean(0).permute(1, 2, 0)
+            self.mean_frame.copy_(self.mean_frame.where(self.mean_frame.any(), mean))
 
     def forward(self, obs: Tensor) -> Tensor:
-        if obs.ndim < 4:
-            return (obs / 255 if obs.dtype == torch.uint8 else obs).flatten(1)  # bytes are the console's RAM
-        x = torch.stack(obs.unbind(1), -1).float()  # [B, H, W, K]: convolutions are faster with channels last
+        x = self.seen(obs)
+        if x.ndim < 4:
+            return (x / 255 if x.dtype == torch.uint8 else x).flatten(1)  # bytes are the console's RAM
+        x = torch.stack(x.unbind(1), -1).float()  # [B, H, W, K]: convolutions are faster with channels last
         x = x.sub_(self.mean_frame).mul_(self.scale)
         return self.layers(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
 
@@ -514,14 +531,12 @@ class Transition(NamedTuple):
     reset: np.ndarray  # the whole episode is over, so the next transition starts from a new observation
 
 
-def make_env(args: Args) -> gym.Env:
-    """One environment with observations [K, ...]. Add your own wrappers here; Atari then needs --env-backend sb3."""
+def make_env(args: Args, masked: bool = False) -> gym.Env:
+    """One environment, observing [K, ...]. Add your wrappers before `Checked`; Atari then needs the sb3 back end."""
     env = gym.make(args.env_id, **args.env_kwargs)
     if not isinstance(env.unwrapped, ale_py.AtariEnv):
         list(leaves(env.observation_space, env.observation_space))  # raises at a part that cannot be flattened
-        env = gym.wrappers.FlattenObservation(Checked(env))
-        space = gym.spaces.Box(-np.inf, np.inf, (1, gym.spaces.flatdim(env.observation_space)))
-        return gym.wrappers.TransformObservation(env, lambda obs: obs[None].astype(np.float32), space)
+        return Flat(Checked(env, args.action_masks, masked), images=bool(args.convs))
     if env.unwrapped.get_action_meanings()[0] == "NOOP":  # Backgammon and VideoCheckers have none
         env = NoopResetEnv(env, 7 if args.obs_type == "ram" else 30)
     if args.obs_type == "pixels":  # the maximum over two frames would garble the RAM's bytes
@@ -530,17 +545,83 @@ def make_env(args: Args) -> gym.Env:
     return gym.wrappers.FrameStackObservation(Checked(env), 4, padding_type="zero")
 
 
+class Flat(gym.ObservationWrapper):
+    """Observes a row [1, F]: the task's numbers, and then its action mask. An image keeps its bytes."""
+
+    def __init__(self, env: Checked, images: bool):
+        super().__init__(env)
+        space: Any = env.observation_space
+        bytewise = isinstance(space, gym.spaces.MultiBinary) or space.dtype in (np.uint8, bool)
+        axes = len(space.shape) if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary) else 0
+        is_image = images and (axes == 3 or (axes == 2 and bytewise))
+        self.checked, self.image = env, channels_first(np.empty(space.shape)).shape if is_image else ()
+        high = float(np.max(getattr(space, "high", 1)))
+        self.white = high if 0 < high < 2**16 else 1  # the value of the brightest pixel
+        shape = (1, gym.spaces.flatdim(space) + env.masked * gym.spaces.flatdim(env.action_space))
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, shape)
+        if self.image and bytewise:
+            self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+
+    def observation(self, observation: Any) -> np.ndarray:
+        return self.row(observation, self.checked.legal)
+
+    def row(self, obs: Any, legal: Any) -> np.ndarray:
+        numbers: Any = channels_first(obs) if self.image else gym.spaces.flatten(self.checked.observation_space, obs)
+        return np.concatenate([numbers, legal], axis=None).astype(self.observation_space.dtype)[None]
+
+
+def channels_first(image: np.ndarray) -> np.ndarray:
+    """They already are if the first axis is shorter than the last, and differs from the second."""
+    first, second, last = np.atleast_3d(image).shape
+    return image if first < last and first != second else np.atleast_3d(image).transpose(2, 0, 1)
+
+
+def fit_convs(convs: Sequence[tuple[int, int, int]], sides: np.ndarray) -> Iterator[tuple[int, Any, Any]]:
+    """Shrink kernels and strides for an image too small for them, and widen a kernel that would miss an edge."""
+    for channels, full_kernel, full_stride in convs:
+        stride = (sides // 6).clip(1, full_stride)
+        kernel = np.where(stride < full_stride, (2 * stride).clip(3, max(3, full_kernel)), full_kernel).clip(max=sides)
+        kernel += (sides - kernel) % stride
+        sides = (sides - kernel) // stride + 1
+        yield channels, tuple(kernel.tolist()), tuple(stride.tolist())
+
+
 class Checked(gym.Wrapper):
-    """Stops at an observation or a reward that would spoil the run. Drops `info`, whose values may not stack."""
+    """Stops at what would spoil the run. Drops `info`, whose values may not stack, but keeps the `legal` actions."""
+
+    def __init__(self, env: gym.Env, action_masks: bool = False, masked: bool = False):
+        super().__init__(env)
+        self.honours_masks, self.masked, self.mask, self.legal = action_masks, masked, None, np.ones(0, np.int8)
 
     def reset(self, **options: Any) -> Any:
-        return conform(self.observation_space, self.env.reset(**options)[0]), {}
+        obs, info = self.env.reset(**options)
+        self.read_mask(info, ended=False)
+        return conform(self.observation_space, obs), {}
 
     def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, _ = self.env.step(action)
+        obs, reward, terminated, truncated, info = self.env.step(action)
         if not np.isfinite(np.float32(reward := np.asarray(reward).item())):
             raise UsageError(f"the reward is not finite: {reward}")
+        self.read_mask(info, ended=terminated or truncated)
+        if self.mask is not None and not self.masked:
+            raise UsageError("the task has an action mask now, but had none at its first reset; give one there too")
         return conform(self.observation_space, obs), reward, terminated, truncated, {}
+
+    def read_mask(self, info: dict[str, Any], ended: bool) -> None:
+        self.mask = info.get("action_mask") if self.honours_masks else None
+        if self.mask is None and self.honours_masks and self.has_wrapper_attr("action_masks"):
+            self.mask = self.get_wrapper_attr("action_masks")()
+        if self.masked:
+            self.legal = legal_actions(self.action_space, self.mask, ended)
+
+
+def legal_actions(space: Any, mask: Any, ended: bool = False) -> np.ndarray:
+    """1 for each action that `mask` allows. Without a mask all are legal, as they are for an empty one at the end."""
+    if mask is None or (ended and not np.any(mask)):
+        return np.ones(space.n, np.int8)
+    if not (legal := conform(gym.spaces.MultiBinary(int(space.n)), mask, "action mask")).any():
+        raise UsageError("the action mask allows nothing, but the episode has not ended")
+    return legal
 
 
 def conform(space: Any, value: Any, name: str = "observation") -> Any:
@@ -613,13 +694,35 @@ class Environments:
         self.presses = 1 + math.ceil(8 * rules["repeat_action_probability"]) if fire else 0
         self.native = self.atari and args.env_backend == "native" and not rules.keys() & {"obs_type", "render_mode"}
         self.args = replace(args, env_kwargs=args.env_kwargs | rules)
-        env = make_env(self.args)  # its wrappers may change the spaces
-        env.close()
-        if not isinstance(space := env.action_space, gym.spaces.Discrete):
-            raise UsageError(f"{args.env_id} has the actions {space}; this script needs Discrete ones")
-        self.actions, self.dtype = space.start + np.arange(space.n), torch.uint8 if self.atari else torch.float32
-        self.obs_shape, self.num_actions = env.observation_space.shape, int(space.n)
+        with make_env(self.args) as env:  # its wrappers may change the spaces
+            if not isinstance(space := env.action_space, gym.spaces.Discrete):
+                raise UsageError(f"{args.env_id} has the actions {space}; this script needs Discrete ones")
+            if not self.atari and args.action_masks:
+                env.reset()  # only that shows whether it has masks
+        self.env, self.masked = env, env.get_wrapper_attr("mask") is not None
+        self.actions, self.num_actions = space.start + np.arange(space.n), int(space.n)
+        self.dtype = torch.uint8 if env.observation_space.dtype == np.uint8 else torch.float32
+        self.obs_shape, self.white = env.observation_space.shape, 255.0  # what the network sees
+        self.row_shape = (1, self.obs_shape[1] + self.num_actions) if self.masked else self.obs_shape  # what is stored
+        image = () if self.atari else env.get_wrapper_attr("image")
+        if image and math.prod(image) == math.prod(self.obs_shape):  # unless a later wrapper has changed the row
+            self.obs_shape, self.white = image, env.get_wrapper_attr("white")
+            self.args = replace(self.args, convs=tuple(fit_convs(args.convs, np.array(image[1:]))))
         self.protocol = {"obs_shape": self.obs_shape, "num_actions": self.num_actions, "atari": self.atari} | rules
+        self.protocol |= {"action_masks": True} if self.masked else {}
+
+    def encode(self, observation: Any, action_mask: Any = None) -> np.ndarray:
+        """One observation of the task, as a batch for the network."""
+        if self.atari:
+            return conform(self.env.observation_space, observation)[None]
+        if self.masked and action_mask is None:
+            raise UsageError("this task has action masks: call policy(observation, action_mask)")
+        legal: Any = [] if action_mask is None else legal_actions(self.env.action_space, action_mask)
+        observation = conform(self.env.get_wrapper_attr("checked").observation_space, observation)
+        return self.env.get_wrapper_attr("row")(observation, legal)[None]
+
+    def legal(self) -> np.ndarray | None:
+        return self.obs[:, 0, -self.num_actions :] if self.masked else None
 
     def start(self, seeds: np.ndarray) -> closing:
         count, same_step = len(seeds), gym.vector.AutoresetMode.SAME_STEP  # the default mode invents a transition
@@ -629,7 +732,8 @@ class Environments:
             options |= {"reward_clipping": False, "use_fire_reset": False}  # `recv` and `send` do these properly
             self.vector: Any = ale_py.AtariVectorEnv(**options, num_envs=count, num_threads=torch.get_num_threads())
         else:
-            self.vector = gym.vector.SyncVectorEnv([lambda: make_env(self.args)] * count, autoreset_mode=same_step)
+            make = partial(make_env, self.args, self.masked)
+            self.vector = gym.vector.SyncVectorEnv([make] * count, autoreset_mode=same_step)
         self.obs, _ = self.vector.reset(seed=seeds if self.native else seeds.tolist())
         self.lives, self.must_fire = np.zeros(count), np.full(count, self.presses)  # for this many more steps
         self.scores, self.lengths = np.zeros(count), np.zeros(count, int)
@@ -769,7 +873,20 @@ class Run:
         if args.resume:
             exits.enter_context(lock)
             self.restore()
+        elif args.init_from is not None:
+            init_from(agent, Path(args.init_from))
         exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+        self.open_folder(lock, exits)
+        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
+        with suppress(ValueError):  # only the main thread can have handlers
+            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
+                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
+        exits.push(self.suspend)
+        self.clock = time.perf_counter()
+        self.began = self.reported = self.logged = self.step
+
+    def open_folder(self, lock: Any, exits: ExitStack) -> None:
+        args, envs, agent, buffer = self.args, self.envs, self.agent, self.buffer
         if not args.resume and any(self.dir.glob("[!.]*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
         exits.enter_context(lock)  # a resume has it already; a new run gets a folder only once its task has started
@@ -797,12 +914,6 @@ class Run:
         print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}")
         self.board = exits.enter_context(SummaryWriter(self.dir, purge_step=self.step + 1))
         self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=self.step, disable=None, delay=1))
-        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
-        with suppress(ValueError):  # only the main thread can have handlers
-            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
-                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
-        exits.push(self.suspend)
-        self.clock, self.began, self.logged = time.perf_counter(), self.step, self.step
 
     def note_signal(self, number: int, _: object) -> None:
         self.signals.append(number)  # so that the loop stops where its state is whole
@@ -832,26 +943,36 @@ class Run:
             self.counts[name] += 1
 
     def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
-        args = self.args
-        if self.step == self.began + args.num_envs:  # only now is an earlier result out of date
+        first = self.step - self.args.num_envs + 1  # the step that environment 0 took
+        self.report([(first + i, score, length) for i, score, length in episodes], schedules)
+        self.stop_if_signalled()
+
+    def report(self, episodes: list[tuple[int, float, int]], schedules: dict[str, Any]) -> None:
+        """Log, evaluate and save, as far as these have fallen due. An episode is its last step, score and length."""
+        args, steps, self.reported = self.args, self.step - self.reported, self.step
+        if self.step == self.began + steps:  # only now is an earlier result out of date
             (self.dir / "result.json").unlink(missing_ok=True)
-        self.bar.update(args.num_envs)
-        for i, score, length in episodes:  # environment i took step i + 1 of the last E
-            scalars = {"charts/episodic_return": score, "charts/episodic_length": length}
-            self.write("episodes", self.step - args.num_envs + i + 1, scalars)
+        self.bar.update(steps)
+        for step, score, length in episodes:
+            self.write("episodes", step, {"charts/episodic_return": score, "charts/episodic_length": length})
             self.returns, self.longest = [*self.returns[-9:], score], max(self.longest, length)
             self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
-        if self.step % args.log_frequency < args.num_envs or self.finished():
+        if self.step % args.log_frequency < steps or self.finished():
             self.log(schedules)
         due = args.eval_frequency and self.step // args.eval_frequency > self.evaluated // args.eval_frequency
         if due and args.eval_episodes:
-            scores = evaluate(args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
-            self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
+            self.write("evaluations", self.step, {"eval/eval_mean": self.judge()["eval_mean"]})
             self.clock, self.evaluated = time.perf_counter(), self.step
             self.marks.clear()
-        if self.step % args.checkpoint_frequency < args.num_envs or self.finished():
+        if self.step % args.checkpoint_frequency < steps or self.finished():
             self.checkpoint()
-        self.stop_if_signalled()
+
+    def judge(self) -> dict[str, Any]:
+        scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+        best = load(self.dir / "best.pt")["eval_mean"] if (self.dir / "best.pt").exists() else -np.inf
+        if self.args.eval_frequency and scores["eval_mean"] >= best:
+            self.checkpoint("best.pt", eval_mean=scores["eval_mean"])
+        return scores
 
     def log(self, schedules: dict[str, Any]) -> None:
         self.check_finite()
@@ -897,15 +1018,15 @@ class Run:
         if not all(x.isfinite().all() for x in (*losses, *self.agent.online.parameters())):
             raise UsageError(f"the loss is not finite by step {self.step}; check the task, or lower --learning-rate")
 
-    def checkpoint(self) -> None:
+    def checkpoint(self, name: str = "checkpoint.pt", **notes: Any) -> None:
         self.check_finite()
         counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
         counters |= {"evaluated": self.evaluated, "refill_step": self.refill_step, "longest": self.longest}
         state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
         state["counters"] = counters | {"id": self.id, "seconds": self.seconds, "returns": self.returns}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
-        with atomic(self.dir / "checkpoint.pt", "wb") as file:
-            torch.save(FORMAT | state, file)
+        with atomic(self.dir / name, "wb") as file:
+            torch.save(FORMAT | state | notes, file)
 
     def suspend(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind:
@@ -917,14 +1038,14 @@ class Run:
     def restore(self) -> None:
         saved = load_agent(self.args, self.envs, self.agent, self.dir)
         vars(self).update(saved["counters"])
-        if self.step >= self.args.total_timesteps + self.args.num_envs:
+        if self.args.total_timesteps < min(self.step - self.args.num_envs + 1, saved["settings"]["total_timesteps"]):
             raise UsageError(f"--total-timesteps must be at least the {self.step} steps done")
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
         replay = {}
         if (path := self.dir / "replay.pt").exists():
-            replay = load(path, mmap=True)
+            replay = load(path, replay=True)
             if replay["id"] != self.id or replay["step"] > self.step:
                 raise UsageError(f"{path} is from another run; move it away")
             self.buffer.load_state_dict(replay)
@@ -938,7 +1059,7 @@ class Run:
         result = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
         scores: dict[str, Any] = {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
         if self.args.eval_episodes:
-            scores |= evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+            scores |= self.judge()
         with atomic(self.dir / "result.json", "w") as file:
             print(json.dumps(result | scores, indent=2), file=file)
         (self.dir / "replay.pt").unlink(missing_ok=True)
@@ -954,9 +1075,10 @@ def atomic(path: Path, mode: str) -> Iterator[Any]:
     path.with_name("saving.partial").replace(path)  # until this line the previous file stays whole
 
 
-def load(path: Path, mmap: bool = False) -> dict[str, Any]:
+def load(path: Path, replay: bool = False) -> dict[str, Any]:
+    path = path / "checkpoint.pt" if path.is_dir() or not path.suffix else path
     try:
-        state = torch.load(path, map_location="cpu", mmap=mmap)
+        state = torch.load(path, map_location="cpu", mmap=replay)
         algorithm, version = state["algorithm"], state["format_version"]
     except Exception as error:
         raise UsageError(f"{path} is missing, damaged or not from one of these scripts") from error
@@ -965,17 +1087,69 @@ def load(path: Path, mmap: bool = False) -> dict[str, Any]:
     if version < FORMAT["format_version"]:
         folder = shlex.quote(str(path.parent))
         raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {folder}")
+    if not replay and "agent" not in state:
+        raise UsageError(f"{path} holds no agent")
     return state
 
 
-def load_agent(args: Args, envs: Environments, agent: Agent, folder: Path) -> dict[str, Any]:
+def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
     """Give `agent` its saved state, and return the whole checkpoint."""
-    saved = load(folder / "checkpoint.pt")
+    saved = load(path)
     for name, space in saved["spaces"].items():
         if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
             raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
     agent.load_state_dict(saved["agent"])
     return saved
+
+
+def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
+    counters = load_agent(args, envs, agent, path)["counters"]
+    return evaluate(args, agent, path if path.is_dir() else path.parent, counters["step"], counters["longest"])
+
+
+def init_from(agent: Agent, path: Path) -> None:
+    """Give `agent` each layer of a saved one that has the same name and shapes. The optimiser stays fresh."""
+    saved = load(path)
+    own, theirs = tensors_of(agent.state_dict()), tensors_of(saved["agent"])
+    if saved["settings"]["env_id"] != agent.args.env_id:  # another task has another background
+        theirs = {name: x for name, x in theirs.items() if not name.endswith("mean_frame")}
+    layer = {name: re.sub(r"\.(weight\w*|bias\w*|count|mean|variance)$", "", name) for name in own | theirs}
+    fresh = {layer[name] for name in own if name not in theirs or theirs[name].shape != own[name].shape}
+    for name in own:
+        if layer[name] not in fresh:
+            own[name].copy_(theirs[name])
+    for title, layers in {"left fresh": fresh, "had no place for": {layer[x] for x in theirs.keys() - own}}.items():
+        names = sorted(name.removeprefix("online.") for name in layers if not name.startswith("target."))
+        print(f"--init-from {title}: {', '.join(names) or 'nothing'}")
+
+
+def tensors_of(state: dict[str, Any]) -> dict[str, Tensor]:
+    parts = state.keys() & {"online", "target", "normalizer"}
+    return {f"{part}.{name}": x for part in parts for name, x in state[part].items()}
+
+
+def load_policy(run_dir: str | Path) -> Policy:
+    """The agent of a run folder, or of its best.pt, on the CPU. It opens the task once, to learn its spaces."""
+    args = parse_args([f"--evaluate={run_dir}"])
+    envs = Environments(args)
+    agent = Agent(envs.args, envs.obs_shape, envs.num_actions, torch.device("cpu"), envs.white)
+    load_agent(args, envs, agent, Path(run_dir))
+    return Policy(agent, envs)
+
+
+@dataclass
+class Policy:
+    """Plays one environment: call it with each observation for the likeliest action. It has no use for the reward."""
+
+    agent: Agent
+    envs: Environments
+
+    def reset(self) -> None:
+        """Start an episode. This agent has nothing to forget."""
+
+    def __call__(self, observation: Any, action_mask: Any = None, reward: float | None = None) -> Any:
+        obs = torch.from_numpy(self.envs.encode(observation, action_mask))
+        return int(self.envs.actions[int(self.agent.act(obs))])
 
 
 def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
@@ -1009,9 +1183,12 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         raise UsageError("give only one of --run-dir, --resume and --evaluate, and name a folder")
     if not (folder := args.resume or args.evaluate):
         return tyro.cli(Args, args=argv, default=PRESETS[args.preset])
-    settings = load(Path(folder, "checkpoint.pt"))["settings"] | {"run_dir": None, "resume": None}
+    if args.resume and Path(folder).is_file():
+        raise UsageError("--resume takes a run's folder; --init-from starts a new run from a file")
+    settings = load(Path(folder))["settings"] | {"run_dir": None, "resume": None}
     if unknown := settings.keys() - asdict(args):
-        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {folder}/script.py")
+        script = Path(folder).with_name("script.py") if Path(folder).is_file() else Path(folder, "script.py")
+        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {script}")
     if args.evaluate:
         settings |= {"device": "auto", "cuda_graphs": False, "capture_video": False}
         settings["eval_episodes"] = settings["eval_episodes"] or Args.eval_episodes

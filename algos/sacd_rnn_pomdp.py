@@ -78,7 +78,8 @@ class Args:
     preset: Literal["reference", "fast"] = "reference"  # defaults that other flags override
     run_dir: str | None = None  # a new or empty folder for the run; None makes one under runs/
     resume: Free[str | None] = None  # run folder to continue
-    evaluate: Free[str | None] = None  # run folder whose agent to evaluate, without training
+    evaluate: Free[str | None] = None  # run folder, or its best.pt, whose agent to evaluate, without training
+    init_from: str | None = None  # run folder, or its best.pt, from whose weights a new run starts
 
     total_timesteps: Free[Size] = 11_000  # steps to train for
     learning_rate: Positive = 3e-4  # Adam's step size, for the actor, the critics and the temperature
@@ -89,7 +90,7 @@ class Args:
     tau: Rate = 0.005  # share of the way that the target critic moves to the critic in each update
     alpha: Amount | None = None  # a fixed temperature, in reward per nat; None tunes it to --target-entropy
     initial_alpha: Positive = 1.0  # where a tuned temperature starts, in reward per nat
-    target_entropy: Rate = 0.7  # what a tuned temperature aims for, as a share of log(actions)
+    target_entropy: Rate = 0.7  # what a tuned temperature aims for, as a share of log(legal actions)
     memory: Literal["lstm", "gru", "none"] = "lstm"  # none sees only the current observation
     memory_size: Size = 128  # units of the recurrent layer
     memory_span: Count = 0  # the recurrent units start out remembering from 1 to this many steps; 0 has no such start
@@ -109,12 +110,13 @@ class Args:
 
     num_envs: Size = 1  # environments that step together
     env_kwargs: EvalFree[Json] = field(default_factory=dict)  # JSON object for gym.make
+    action_masks: bool = True  # keep to the actions that info["action_mask"] or action_masks() allows, if there is one
 
     seed: EvalFree[Count] = 1  # governs weights, exploration, sampling and environments
     exp_name: str = algorithm  # part of the default run folder's name
     target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
     eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
-    eval_frequency: Free[Count] = 0  # steps between evaluations; 0 evaluates only at the end
+    eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
     capture_video: Free[bool] = False  # play evaluation episodes one by one, and film them to videos/
     checkpoint_frequency: Free[Size] = 5_000  # steps between checkpoints
     log_frequency: Free[Size] = 1_000  # steps between rows of the log
@@ -144,9 +146,8 @@ def train(args: Args) -> dict[str, Any]:
     envs, machine = Environments(args), set_up(args)
     agent = Agent(machine, envs.parts, envs.num_actions, torch.device(machine.device))
     if args.evaluate:
-        counters = load_agent(args, envs, agent, Path(args.evaluate))["counters"]
-        return evaluate(args, agent, Path(args.evaluate), counters["step"], counters["longest"])
-    buffer = SequenceReplay(args, envs.parts, agent.device)
+        return evaluate_saved(args, envs, agent, Path(args.evaluate))
+    buffer = SequenceReplay(args, envs.parts | envs.mask_part, agent.device)
 
     with ExitStack() as exits:
         run = Run(args, envs, agent, buffer, exits)
@@ -156,7 +157,7 @@ def train(args: Args) -> dict[str, Any]:
             learning_rate = learning_rate_at(args, run.step)
             actions = policy(obs)  # in the warm-up too, so that its memory holds the whole episode
             if run.step < args.learning_starts:
-                actions = run.rng.integers(envs.num_actions, size=args.num_envs)
+                actions = envs.random_actions(run.rng)
             run.lap("act")
 
             for step in steps_due(args, run, ready=len(buffer) > 0):  # a GPU learns while the environments step
@@ -168,6 +169,7 @@ def train(args: Args) -> dict[str, Any]:
             (before, after, ended), episodes = envs.step(actions)
             last_chance = run.learned < run.step and run.step + 2 * args.num_envs >= args.total_timesteps
             obs = buffer.add((before, after, ended | last_chance), envs.obs)  # owed updates need closed windows
+            agent.rewards.extend(after["reward"].tolist())
             run.step += args.num_envs
             run.lap("env")
             run.record_step(episodes, alpha=agent.online.log_alpha.detach().exp(), learning_rate=learning_rate)
@@ -240,6 +242,7 @@ class Agent:
         self.target = copy.deepcopy(self.online.critic).requires_grad_(False).to(device)
         self.online.to(device)  # after the copy, so that each recurrent layer's weights are packed for the device
         self.critics = [list[Tensor](critic.parameters()) for critic in (self.target, self.online.critic)]
+        self.rewards = deque[float](maxlen=1_000)  # the latest, for a `Policy` that is not told its own
         lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
         self.optimizer = torch.optim.Adam(self.online.parameters(), lr, fused=True, capturable=args.cuda_graphs)
         if args.compile:
@@ -253,7 +256,7 @@ class Agent:
             state = tuple(x * going_on for x in state) if isinstance(state, tuple) else state * going_on
         history = self.online.actor_history or self.online.critic.history
         features, state = history({name: x[None] for name, x in rows.items()}, state)
-        return self.online.actor(features[0]), state
+        return only_legal(self.online.actor(features[0]), rows), state
 
     def policy(self, rng: np.random.Generator | None = None) -> Callable[[dict[str, Any]], np.ndarray]:
         """A player with a memory of its own. It samples with `rng`, and without one takes the likeliest action."""
@@ -271,7 +274,9 @@ class Agent:
         args, net, (rows, mask) = self.args, self.online, batch
         alpha, taken = net.log_alpha.detach().exp(), one_hot(rows["action"][1:], self.num_actions)  # [T, B, A]
         features = net.critic.history(rows)[0]  # [T + 1, B, F]
-        log_pi = net.actor(net.actor_history(rows)[0] if net.actor_history else features.detach()).log_softmax(2)
+        logits = net.actor(net.actor_history(rows)[0] if net.actor_history else features.detach())
+        log_pi = only_legal(logits, rows).log_softmax(2)
+        most_entropy = rows["legal"][:-1].sum(2).log() if "legal" in rows else math.log(self.num_actions)
         with torch.no_grad():
             next_q = self.target(self.target.history(rows)[0][1:]).amin(0)  # [T, B, A]
             targets = rows["reward"][1:] + args.gamma * ~rows["terminated"][1:] * soft_value(log_pi[1:], next_q, alpha)
@@ -282,7 +287,7 @@ class Agent:
         terms = {
             "qf_loss": twin_loss(q_taken, targets, args.huber),
             "actor_loss": -soft_value(log_pi, q.detach().amin(0), alpha),
-            "alpha_loss": temperature_loss(net.log_alpha, entropy, args.target_entropy * math.log(self.num_actions)),
+            "alpha_loss": temperature_loss(net.log_alpha, entropy, args.target_entropy * most_entropy),
             "q_values": q_taken.detach().mean(0),
             "entropy": entropy,
         }
@@ -304,12 +309,18 @@ class Agent:
 
     def state_dict(self) -> dict[str, Any]:
         networks = {"online": self.online.state_dict(), "target": self.target.state_dict()}
-        return networks | {"optimizer": self.optimizer.state_dict()}
+        return networks | {"optimizer": self.optimizer.state_dict(), "rewards": list(self.rewards)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.online.load_state_dict(state["online"])
         self.target.load_state_dict(state["target"])
+        self.rewards.extend(state["rewards"])
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
+
+
+def only_legal(logits: Tensor, rows: dict[str, Tensor]) -> Tensor:
+    """Actions that a mask forbids get the probability 0. Minus infinity would give NaNs in the entropy."""
+    return logits.where(rows["legal"] > 0, -1e20) if "legal" in rows else logits
 
 
 def soft_value(log_pi: Tensor, q: Tensor, alpha: Tensor) -> Tensor:
@@ -589,7 +600,7 @@ PARTIAL_VIEWS = {  # id: the whole task, its time limit, and the indices of its 
 }
 
 
-def make_pomdp(args: Args, **kwargs: Any) -> gym.Env:
+def make_pomdp(args: Args, masked: bool = False, **kwargs: Any) -> gym.Env:
     """One environment. Add your own wrappers here."""
     kwargs, env_id = args.env_kwargs | kwargs, args.env_id.removeprefix("minigrid:")
     if env_id == "DelayedCatch":
@@ -604,7 +615,7 @@ def make_pomdp(args: Args, **kwargs: Any) -> gym.Env:
         env = gym.wrappers.TransformObservation(env, lambda x: x["image"], codes)
     else:
         env = gym.make(args.env_id, **kwargs)
-    return Checked(env)
+    return Checked(env, args.action_masks, masked)
 
 
 class DelayedCatch(gym.Env):
@@ -648,16 +659,41 @@ class DelayedCatch(gym.Env):
 
 
 class Checked(gym.Wrapper):
-    """Stops at an observation or a reward that would spoil the run. Drops `info`, whose values may not stack."""
+    """Stops at what would spoil the run. Drops `info`, whose values may not stack, but keeps the `legal` actions."""
+
+    def __init__(self, env: gym.Env, action_masks: bool = False, masked: bool = False):
+        super().__init__(env)
+        self.honours_masks, self.masked, self.mask, self.legal = action_masks, masked, None, np.ones(0, np.int8)
 
     def reset(self, **options: Any) -> Any:
-        return conform(self.observation_space, self.env.reset(**options)[0]), {}
+        obs, info = self.env.reset(**options)
+        self.read_mask(info, ended=False)
+        return conform(self.observation_space, obs), {}
 
     def step(self, action: Any) -> Any:
-        obs, reward, terminated, truncated, _ = self.env.step(action)
+        obs, reward, terminated, truncated, info = self.env.step(action)
         if not np.isfinite(np.float32(reward := np.asarray(reward).item())):
             raise UsageError(f"the reward is not finite: {reward}")
+        self.read_mask(info, ended=terminated or truncated)
+        if self.mask is not None and not self.masked:
+            raise UsageError("the task has an action mask now, but had none at its first reset; give one there too")
         return conform(self.observation_space, obs), reward, terminated, truncated, {}
+
+    def read_mask(self, info: dict[str, Any], ended: bool) -> None:
+        self.mask = info.get("action_mask") if self.honours_masks else None
+        if self.mask is None and self.honours_masks and self.has_wrapper_attr("action_masks"):
+            self.mask = self.get_wrapper_attr("action_masks")()
+        if self.masked:
+            self.legal = legal_actions(self.action_space, self.mask, ended)
+
+
+def legal_actions(space: Any, mask: Any, ended: bool = False) -> np.ndarray:
+    """1 for each action that `mask` allows. Without a mask all are legal, as they are for an empty one at the end."""
+    if mask is None or (ended and not np.any(mask)):
+        return np.ones(space.n, np.int8)
+    if not (legal := conform(gym.spaces.MultiBinary(int(space.n)), mask, "action mask")).any():
+        raise UsageError("the action mask allows nothing, but the episode has not ended")
+    return legal
 
 
 def conform(space: Any, value: Any, name: str = "observation") -> Any:
@@ -697,20 +733,24 @@ class Environments:
             env: Any = make_pomdp(args)
         except (gym.error.Error, ModuleNotFoundError) as error:  # an unknown id, or a missing package
             raise UsageError(error) from error
-        env.close()
-        if not isinstance(actions := env.action_space, gym.spaces.Discrete):
-            raise UsageError(f"{args.env_id} has the actions {actions}; this script needs Discrete ones")
+        with env:
+            self.space, self.actions = env.observation_space, env.action_space
+            if not isinstance(self.actions, gym.spaces.Discrete):
+                raise UsageError(f"{args.env_id} has the actions {self.actions}; this script needs Discrete ones")
+            self.parts = {name: describe(space) for name, space, _ in leaves(self.space, self.space)}
+            if args.action_masks:
+                env.reset()  # only that shows whether it has masks
+        self.masked, self.num_actions = env.get_wrapper_attr("mask") is not None, int(self.actions.n)
+        self.mask_part = {"legal": {"shape": [self.num_actions], "dtype": "int8"}} if self.masked else {}
         extra = all(map(util.find_spec, ["imageio", "imageio_ffmpeg", "pygame"]))
         if args.capture_video and not (extra and "rgb_array" in env.metadata.get("render_modes", [])):
             raise UsageError("--capture-video needs a task that renders, and `pip install imageio[ffmpeg] pygame-ce`")
         self.cap = 0 if env.spec.max_episode_steps else eval_cap
         options: Any = {"max_episode_steps": self.cap} if self.cap else {}
         options |= {"render_mode": "rgb_array"} if eval_cap and args.capture_video else {}
-        self.make = partial(make_pomdp, args, **options)
-        self.spaces = {"observations": str(env.observation_space), "actions": str(env.action_space)}
-        self.space, self.first_action, self.num_actions = env.observation_space, actions.start, int(actions.n)
-        self.parts = {name: describe(space) for name, space, _ in leaves(self.space, self.space)}
-        self.protocol = {"observation": self.parts, "num_actions": self.num_actions}
+        self.make = partial(make_pomdp, args, self.masked, **options)
+        self.spaces = {"observations": str(self.space), "actions": str(self.actions)}
+        self.protocol = {"observation": self.parts | self.mask_part, "num_actions": self.num_actions}
 
     def start(self, seeds: np.ndarray) -> closing:
         self.vector: Any = gym.vector.SyncVectorEnv([self.make] * len(seeds), autoreset_mode="Disabled")
@@ -718,16 +758,30 @@ class Environments:
         self.obs = self.rows(self.vector.reset(seed=seeds.tolist())[0], np.full(len(seeds), -1), np.zeros(len(seeds)))
         return closing(self.vector)
 
-    def rows(self, obs: Any, action: np.ndarray, reward: np.ndarray) -> dict[str, Any]:
+    def rows(self, obs: Any, action: np.ndarray, reward: np.ndarray, legal: Any = None) -> dict[str, Any]:
         """Categories count from 0. An episode's first row has the action -1."""
         rows = {"action": action.astype(np.int32), "reward": reward.astype(np.float32)}
+        if self.masked or legal:
+            rows["legal"] = np.stack(legal or self.vector.get_attr("legal"))
         for name, space, x in leaves(self.space, obs):
             rows[name] = (x - getattr(space, "start", 0)).astype(self.parts[name]["dtype"])
         return rows | {"terminated": np.zeros(len(action), bool)}
 
+    def encode(self, observation: Any, action_mask: Any, action: np.ndarray, reward: np.ndarray) -> dict[str, Any]:
+        """One observation of the task, as the rows of a single environment."""
+        if self.masked and action_mask is None:
+            raise UsageError("this task has action masks: call policy(observation, action_mask)")
+        obs = tree_map_only(np.ndarray, lambda x: x[None], conform(self.space, observation))
+        return self.rows(obs, action, reward, [] if action_mask is None else [legal_actions(self.actions, action_mask)])
+
+    def random_actions(self, rng: np.random.Generator) -> np.ndarray:
+        if self.masked:
+            return (self.obs["legal"] + rng.random(self.obs["legal"].shape)).argmax(1)
+        return rng.integers(self.num_actions, size=len(self.scores))
+
     def step(self, action: np.ndarray) -> tuple[tuple, list[tuple[int, float, int]]]:
         """The rows before and after, and where an episode ended. Then (environment, score, length) for each end."""
-        obs, reward, terminated, truncated, _ = self.vector.step(action + self.first_action)
+        obs, reward, terminated, truncated, _ = self.vector.step(action + self.actions.start)
         self.scores, self.lengths, ended = self.scores + reward, self.lengths + 1, terminated | truncated
         episodes = [(i, float(self.scores[i]), int(self.lengths[i])) for i in np.flatnonzero(ended).tolist()]
         self.scores[ended] = self.lengths[ended] = 0
@@ -856,7 +910,20 @@ class Run:
         if args.resume:
             exits.enter_context(lock)
             self.restore()
+        elif args.init_from is not None:
+            init_from(agent, Path(args.init_from))
         exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+        self.open_folder(lock, exits)
+        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
+        with suppress(ValueError):  # only the main thread can have handlers
+            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
+                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
+        exits.push(self.suspend)
+        self.clock = time.perf_counter()
+        self.began = self.reported = self.logged = self.step
+
+    def open_folder(self, lock: Any, exits: ExitStack) -> None:
+        args, envs, agent, buffer = self.args, self.envs, self.agent, self.buffer
         if not args.resume and any(self.dir.glob("[!.]*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
         exits.enter_context(lock)  # a resume has it already; a new run gets a folder only once its task has started
@@ -884,12 +951,6 @@ class Run:
         print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}")
         self.board = exits.enter_context(SummaryWriter(self.dir, purge_step=self.step + 1))
         self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=self.step, disable=None, delay=1))
-        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
-        with suppress(ValueError):  # only the main thread can have handlers
-            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
-                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
-        exits.push(self.suspend)
-        self.clock, self.began, self.logged = time.perf_counter(), self.step, self.step
 
     def note_signal(self, number: int, _: object) -> None:
         self.signals.append(number)  # so that the loop stops where its state is whole
@@ -919,26 +980,36 @@ class Run:
             self.counts[name] += 1
 
     def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
-        args = self.args
-        if self.step == self.began + args.num_envs:  # only now is an earlier result out of date
+        first = self.step - self.args.num_envs + 1  # the step that environment 0 took
+        self.report([(first + i, score, length) for i, score, length in episodes], schedules)
+        self.stop_if_signalled()
+
+    def report(self, episodes: list[tuple[int, float, int]], schedules: dict[str, Any]) -> None:
+        """Log, evaluate and save, as far as these have fallen due. An episode is its last step, score and length."""
+        args, steps, self.reported = self.args, self.step - self.reported, self.step
+        if self.step == self.began + steps:  # only now is an earlier result out of date
             (self.dir / "result.json").unlink(missing_ok=True)
-        self.bar.update(args.num_envs)
-        for i, score, length in episodes:  # environment i took step i + 1 of the last E
-            scalars = {"charts/episodic_return": score, "charts/episodic_length": length}
-            self.write("episodes", self.step - args.num_envs + i + 1, scalars)
+        self.bar.update(steps)
+        for step, score, length in episodes:
+            self.write("episodes", step, {"charts/episodic_return": score, "charts/episodic_length": length})
             self.returns, self.longest = [*self.returns[-9:], score], max(self.longest, length)
             self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
-        if self.step % args.log_frequency < args.num_envs or self.finished():
+        if self.step % args.log_frequency < steps or self.finished():
             self.log(schedules)
         due = args.eval_frequency and self.step // args.eval_frequency > self.evaluated // args.eval_frequency
         if due and args.eval_episodes:
-            scores = evaluate(args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
-            self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
+            self.write("evaluations", self.step, {"eval/eval_mean": self.judge()["eval_mean"]})
             self.clock, self.evaluated = time.perf_counter(), self.step
             self.marks.clear()
-        if self.step % args.checkpoint_frequency < args.num_envs or self.finished():
+        if self.step % args.checkpoint_frequency < steps or self.finished():
             self.checkpoint()
-        self.stop_if_signalled()
+
+    def judge(self) -> dict[str, Any]:
+        scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+        best = load(self.dir / "best.pt")["eval_mean"] if (self.dir / "best.pt").exists() else -np.inf
+        if self.args.eval_frequency and scores["eval_mean"] >= best:
+            self.checkpoint("best.pt", eval_mean=scores["eval_mean"])
+        return scores
 
     def log(self, schedules: dict[str, Any]) -> None:
         self.check_finite()
@@ -984,15 +1055,15 @@ class Run:
         if not all(x.isfinite().all() for x in (*losses, *self.agent.online.parameters())):
             raise UsageError(f"the loss is not finite by step {self.step}; check the task, or lower --learning-rate")
 
-    def checkpoint(self) -> None:
+    def checkpoint(self, name: str = "checkpoint.pt", **notes: Any) -> None:
         self.check_finite()
         counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
         counters |= {"evaluated": self.evaluated, "refill_step": self.refill_step, "longest": self.longest}
         state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
         state["counters"] = counters | {"id": self.id, "seconds": self.seconds, "returns": self.returns}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
-        with atomic(self.dir / "checkpoint.pt", "wb") as file:
-            torch.save(FORMAT | state, file)
+        with atomic(self.dir / name, "wb") as file:
+            torch.save(FORMAT | state | notes, file)
 
     def suspend(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind:
@@ -1004,14 +1075,14 @@ class Run:
     def restore(self) -> None:
         saved = load_agent(self.args, self.envs, self.agent, self.dir)
         vars(self).update(saved["counters"])
-        if self.step >= self.args.total_timesteps + self.args.num_envs:
+        if self.args.total_timesteps < min(self.step - self.args.num_envs + 1, saved["settings"]["total_timesteps"]):
             raise UsageError(f"--total-timesteps must be at least the {self.step} steps done")
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
         replay = {}
         if (path := self.dir / "replay.pt").exists():
-            replay = load(path, mmap=True)
+            replay = load(path, replay=True)
             if replay["id"] != self.id or replay["step"] > self.step:
                 raise UsageError(f"{path} is from another run; move it away")
             self.buffer.load_state_dict(replay)
@@ -1025,7 +1096,7 @@ class Run:
         result = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
         scores: dict[str, Any] = {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
         if self.args.eval_episodes:
-            scores |= evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+            scores |= self.judge()
         with atomic(self.dir / "result.json", "w") as file:
             print(json.dumps(result | scores, indent=2), file=file)
         (self.dir / "replay.pt").unlink(missing_ok=True)
@@ -1041,9 +1112,10 @@ def atomic(path: Path, mode: str) -> Iterator[Any]:
     path.with_name("saving.partial").replace(path)  # until this line the previous file stays whole
 
 
-def load(path: Path, mmap: bool = False) -> dict[str, Any]:
+def load(path: Path, replay: bool = False) -> dict[str, Any]:
+    path = path / "checkpoint.pt" if path.is_dir() or not path.suffix else path
     try:
-        state = torch.load(path, map_location="cpu", mmap=mmap)
+        state = torch.load(path, map_location="cpu", mmap=replay)
         algorithm, version = state["algorithm"], state["format_version"]
     except Exception as error:
         raise UsageError(f"{path} is missing, damaged or not from one of these scripts") from error
@@ -1052,17 +1124,75 @@ def load(path: Path, mmap: bool = False) -> dict[str, Any]:
     if version < FORMAT["format_version"]:
         folder = shlex.quote(str(path.parent))
         raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {folder}")
+    if not replay and "agent" not in state:
+        raise UsageError(f"{path} holds no agent")
     return state
 
 
-def load_agent(args: Args, envs: Environments, agent: Agent, folder: Path) -> dict[str, Any]:
+def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
     """Give `agent` its saved state, and return the whole checkpoint."""
-    saved = load(folder / "checkpoint.pt")
+    saved = load(path)
     for name, space in saved["spaces"].items():
         if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
             raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
     agent.load_state_dict(saved["agent"])
     return saved
+
+
+def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
+    counters = load_agent(args, envs, agent, path)["counters"]
+    return evaluate(args, agent, path if path.is_dir() else path.parent, counters["step"], counters["longest"])
+
+
+def init_from(agent: Agent, path: Path) -> None:
+    """Give `agent` each layer of a saved one that has the same name and shapes. The optimiser stays fresh."""
+    saved = load(path)
+    own, theirs = tensors_of(agent.state_dict()), tensors_of(saved["agent"])
+    del theirs["online.log_alpha"]  # the temperature follows the new run's flags
+    layer = {name: re.sub(r"\.(weight\w*|bias\w*|count|mean|variance)$", "", name) for name in own | theirs}
+    fresh = {layer[name] for name in own if name not in theirs or theirs[name].shape != own[name].shape}
+    for name in own:
+        if layer[name] not in fresh:
+            own[name].copy_(theirs[name])
+    for title, layers in {"left fresh": fresh, "had no place for": {layer[x] for x in theirs.keys() - own}}.items():
+        names = sorted(name.removeprefix("online.") for name in layers if not name.startswith("target."))
+        print(f"--init-from {title}: {', '.join(names) or 'nothing'}")
+
+
+def tensors_of(state: dict[str, Any]) -> dict[str, Tensor]:
+    parts = state.keys() & {"online", "target", "normalizer"}
+    return {f"{part}.{name}": x for part in parts for name, x in state[part].items()}
+
+
+def load_policy(run_dir: str | Path) -> Policy:
+    """The agent of a run folder, or of its best.pt, on the CPU. It opens the task once, to learn its spaces."""
+    args = parse_args([f"--evaluate={run_dir}"])
+    envs = Environments(args)
+    agent = Agent(args, envs.parts, envs.num_actions, torch.device("cpu"))
+    load_agent(args, envs, agent, Path(run_dir))
+    return Policy(agent, envs)
+
+
+@dataclass
+class Policy:
+    """Plays one environment: call it with each observation, and the reward that came too, for the likeliest action."""
+
+    agent: Agent
+    envs: Environments
+
+    def __post_init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Start an episode, with an empty memory."""
+        self.play, self.action = self.agent.policy(), np.array([-1])
+
+    def __call__(self, observation: Any, action_mask: Any = None, reward: float | None = None) -> Any:
+        """Without `reward`, the memory gets the usual reward of a step in training."""
+        reward = float(np.median(self.agent.rewards or [0])) if reward is None else reward
+        rewards = np.where(self.action < 0, 0, np.ravel(reward))
+        self.action = self.play(self.envs.encode(observation, action_mask, self.action, rewards))
+        return int(self.action[0] + self.envs.actions.start)
 
 
 def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
@@ -1098,9 +1228,12 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if not (folder := args.resume or args.evaluate):
         by_task = Args.by_task.get((args.preset, args.env_id), {})
         return tyro.cli(Args, args=argv, default=replace(PRESETS[args.preset], **by_task))
-    settings = load(Path(folder, "checkpoint.pt"))["settings"] | {"run_dir": None, "resume": None}
+    if args.resume and Path(folder).is_file():
+        raise UsageError("--resume takes a run's folder; --init-from starts a new run from a file")
+    settings = load(Path(folder))["settings"] | {"run_dir": None, "resume": None}
     if unknown := settings.keys() - asdict(args):
-        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {folder}/script.py")
+        script = Path(folder).with_name("script.py") if Path(folder).is_file() else Path(folder, "script.py")
+        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {script}")
     if args.evaluate:
         settings |= {"device": "auto", "cuda_graphs": False, "capture_video": False}
         settings["eval_episodes"] = settings["eval_episodes"] or Args.eval_episodes

@@ -62,7 +62,8 @@ class Args:
     env_id: str = "PongNoFrameskip-v4"  # an Atari id, such as BreakoutNoFrameskip-v4 or ALE/Pong-v5
     run_dir: str | None = None  # a new or empty folder for the run; None makes one under runs/
     resume: Free[str | None] = None  # run folder to continue
-    evaluate: Free[str | None] = None  # run folder whose agent to evaluate, without training
+    evaluate: Free[str | None] = None  # run folder, or its best.pt, whose agent to evaluate, without training
+    init_from: str | None = None  # run folder, or its best.pt, from whose weights a new run starts
 
     total_timesteps: Free[Size] = 1_000_000  # steps to train for
     learning_rate: Positive = 1e-3  # step size of Muon and Adam at step 0; it falls linearly to 0
@@ -89,7 +90,7 @@ class Args:
     exp_name: str = algorithm  # part of the default run folder's name
     target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
     eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
-    eval_frequency: Free[Count] = 0  # steps between evaluations; 0 evaluates only at the end
+    eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
     eval_epsilon: Free[Share] = 0.001  # probability of a random action in evaluation
     capture_video: Free[bool] = False  # play evaluation episodes one by one, and film them to videos/
     checkpoint_frequency: Free[Size] = 100_000  # steps between checkpoints
@@ -114,8 +115,7 @@ def train(args: Args) -> dict[str, Any]:
     torch.set_num_threads(math.ceil(torch.get_num_threads() / 2))  # the emulators run undisturbed on the other half
     agent = Agent(machine, envs.num_actions, torch.device(machine.device))
     if args.evaluate:
-        counters = load_agent(args, envs, agent, Path(args.evaluate))["counters"]
-        return evaluate(args, agent, Path(args.evaluate), counters["step"], counters["longest"])
+        return evaluate_saved(args, envs, agent, Path(args.evaluate))
     buffer = ReplayBuffer(args, (4, 64, 64), torch.uint8, agent.device)
 
     with ExitStack() as exits:
@@ -333,7 +333,8 @@ class QuantileNetwork(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def center(self, obs: Tensor) -> None:
-        self.mean_frame.copy_(obs[:, -1].float().mean(0)[..., None])
+        mean = obs[:, -1].float().mean(0)[..., None]
+        self.mean_frame.copy_(self.mean_frame.where(self.mean_frame.any(), mean))  # unless --init-from has set it
 
     def forward(self, frames: Tensor) -> Tensor:
         x = torch.stack(frames.unbind(1), -1).float()  # [B, H, W, K]: convolutions are faster with channels last
@@ -625,7 +626,20 @@ class Run:
         if args.resume:
             exits.enter_context(lock)
             self.restore()
+        elif args.init_from is not None:
+            init_from(agent, Path(args.init_from))
         exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+        self.open_folder(lock, exits)
+        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
+        with suppress(ValueError):  # only the main thread can have handlers
+            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
+                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
+        exits.push(self.suspend)
+        self.clock = time.perf_counter()
+        self.began = self.reported = self.logged = self.step
+
+    def open_folder(self, lock: Any, exits: ExitStack) -> None:
+        args, envs, agent, buffer = self.args, self.envs, self.agent, self.buffer
         if not args.resume and any(self.dir.glob("[!.]*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
         exits.enter_context(lock)  # a resume has it already; a new run gets a folder only once its task has started
@@ -653,12 +667,6 @@ class Run:
         print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}")
         self.board = exits.enter_context(SummaryWriter(self.dir, purge_step=self.step + 1))
         self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=self.step, disable=None, delay=1))
-        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
-        with suppress(ValueError):  # only the main thread can have handlers
-            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
-                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
-        exits.push(self.suspend)
-        self.clock, self.began, self.logged = time.perf_counter(), self.step, self.step
 
     def note_signal(self, number: int, _: object) -> None:
         self.signals.append(number)  # so that the loop stops where its state is whole
@@ -688,26 +696,36 @@ class Run:
             self.counts[name] += 1
 
     def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
-        args = self.args
-        if self.step == self.began + args.num_envs:  # only now is an earlier result out of date
+        first = self.step - self.args.num_envs + 1  # the step that environment 0 took
+        self.report([(first + i, score, length) for i, score, length in episodes], schedules)
+        self.stop_if_signalled()
+
+    def report(self, episodes: list[tuple[int, float, int]], schedules: dict[str, Any]) -> None:
+        """Log, evaluate and save, as far as these have fallen due. An episode is its last step, score and length."""
+        args, steps, self.reported = self.args, self.step - self.reported, self.step
+        if self.step == self.began + steps:  # only now is an earlier result out of date
             (self.dir / "result.json").unlink(missing_ok=True)
-        self.bar.update(args.num_envs)
-        for i, score, length in episodes:  # environment i took step i + 1 of the last E
-            scalars = {"charts/episodic_return": score, "charts/episodic_length": length}
-            self.write("episodes", self.step - args.num_envs + i + 1, scalars)
+        self.bar.update(steps)
+        for step, score, length in episodes:
+            self.write("episodes", step, {"charts/episodic_return": score, "charts/episodic_length": length})
             self.returns, self.longest = [*self.returns[-9:], score], max(self.longest, length)
             self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
-        if self.step % args.log_frequency < args.num_envs or self.finished():
+        if self.step % args.log_frequency < steps or self.finished():
             self.log(schedules)
         due = args.eval_frequency and self.step // args.eval_frequency > self.evaluated // args.eval_frequency
         if due and args.eval_episodes:
-            scores = evaluate(args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
-            self.write("evaluations", self.step, {"eval/eval_mean": scores["eval_mean"]})
+            self.write("evaluations", self.step, {"eval/eval_mean": self.judge()["eval_mean"]})
             self.clock, self.evaluated = time.perf_counter(), self.step
             self.marks.clear()
-        if self.step % args.checkpoint_frequency < args.num_envs or self.finished():
+        if self.step % args.checkpoint_frequency < steps or self.finished():
             self.checkpoint()
-        self.stop_if_signalled()
+
+    def judge(self) -> dict[str, Any]:
+        scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+        best = load(self.dir / "best.pt")["eval_mean"] if (self.dir / "best.pt").exists() else -np.inf
+        if self.args.eval_frequency and scores["eval_mean"] >= best:
+            self.checkpoint("best.pt", eval_mean=scores["eval_mean"])
+        return scores
 
     def log(self, schedules: dict[str, Any]) -> None:
         self.check_finite()
@@ -753,15 +771,15 @@ class Run:
         if not all(x.isfinite().all() for x in (*losses, *self.agent.online.parameters())):
             raise UsageError(f"the loss is not finite by step {self.step}; check the task, or lower --learning-rate")
 
-    def checkpoint(self) -> None:
+    def checkpoint(self, name: str = "checkpoint.pt", **notes: Any) -> None:
         self.check_finite()
         counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
         counters |= {"evaluated": self.evaluated, "refill_step": self.refill_step, "longest": self.longest}
         state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
         state["counters"] = counters | {"id": self.id, "seconds": self.seconds, "returns": self.returns}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
-        with atomic(self.dir / "checkpoint.pt", "wb") as file:
-            torch.save(FORMAT | state, file)
+        with atomic(self.dir / name, "wb") as file:
+            torch.save(FORMAT | state | notes, file)
 
     def suspend(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind:
@@ -773,14 +791,14 @@ class Run:
     def restore(self) -> None:
         saved = load_agent(self.args, self.envs, self.agent, self.dir)
         vars(self).update(saved["counters"])
-        if self.step >= self.args.total_timesteps + self.args.num_envs:
+        if self.args.total_timesteps < min(self.step - self.args.num_envs + 1, saved["settings"]["total_timesteps"]):
             raise UsageError(f"--total-timesteps must be at least the {self.step} steps done")
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
         replay = {}
         if (path := self.dir / "replay.pt").exists():
-            replay = load(path, mmap=True)
+            replay = load(path, replay=True)
             if replay["id"] != self.id or replay["step"] > self.step:
                 raise UsageError(f"{path} is from another run; move it away")
             self.buffer.load_state_dict(replay)
@@ -794,7 +812,7 @@ class Run:
         result = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
         scores: dict[str, Any] = {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
         if self.args.eval_episodes:
-            scores |= evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+            scores |= self.judge()
         with atomic(self.dir / "result.json", "w") as file:
             print(json.dumps(result | scores, indent=2), file=file)
         (self.dir / "replay.pt").unlink(missing_ok=True)
@@ -810,9 +828,10 @@ def atomic(path: Path, mode: str) -> Iterator[Any]:
     path.with_name("saving.partial").replace(path)  # until this line the previous file stays whole
 
 
-def load(path: Path, mmap: bool = False) -> dict[str, Any]:
+def load(path: Path, replay: bool = False) -> dict[str, Any]:
+    path = path / "checkpoint.pt" if path.is_dir() or not path.suffix else path
     try:
-        state = torch.load(path, map_location="cpu", mmap=mmap)
+        state = torch.load(path, map_location="cpu", mmap=replay)
         algorithm, version = state["algorithm"], state["format_version"]
     except Exception as error:
         raise UsageError(f"{path} is missing, damaged or not from one of these scripts") from error
@@ -821,17 +840,70 @@ def load(path: Path, mmap: bool = False) -> dict[str, Any]:
     if version < FORMAT["format_version"]:
         folder = shlex.quote(str(path.parent))
         raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {folder}")
+    if not replay and "agent" not in state:
+        raise UsageError(f"{path} holds no agent")
     return state
 
 
-def load_agent(args: Args, envs: Environments, agent: Agent, folder: Path) -> dict[str, Any]:
+def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
     """Give `agent` its saved state, and return the whole checkpoint."""
-    saved = load(folder / "checkpoint.pt")
+    saved = load(path)
     for name, space in saved["spaces"].items():
         if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
             raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
     agent.load_state_dict(saved["agent"])
     return saved
+
+
+def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
+    counters = load_agent(args, envs, agent, path)["counters"]
+    return evaluate(args, agent, path if path.is_dir() else path.parent, counters["step"], counters["longest"])
+
+
+def init_from(agent: Agent, path: Path) -> None:
+    """Give `agent` each layer of a saved one that has the same name and shapes. The optimiser stays fresh."""
+    saved = load(path)
+    own, theirs = tensors_of(agent.state_dict()), tensors_of(saved["agent"])
+    if saved["settings"]["env_id"] != agent.args.env_id:  # another task has another background
+        theirs = {name: x for name, x in theirs.items() if not name.endswith("mean_frame")}
+    layer = {name: re.sub(r"\.(weight\w*|bias\w*|count|mean|variance)$", "", name) for name in own | theirs}
+    fresh = {layer[name] for name in own if name not in theirs or theirs[name].shape != own[name].shape}
+    for name in own:
+        if layer[name] not in fresh:
+            own[name].copy_(theirs[name])
+    for title, layers in {"left fresh": fresh, "had no place for": {layer[x] for x in theirs.keys() - own}}.items():
+        names = sorted(name.removeprefix("online.") for name in layers if not name.startswith("target."))
+        print(f"--init-from {title}: {', '.join(names) or 'nothing'}")
+
+
+def tensors_of(state: dict[str, Any]) -> dict[str, Tensor]:
+    parts = state.keys() & {"online", "target", "normalizer"}
+    return {f"{part}.{name}": x for part in parts for name, x in state[part].items()}
+
+
+def load_policy(run_dir: str | Path) -> Policy:
+    """The agent of a run folder, or of its best.pt, on the CPU. It opens the task once, to learn its spaces."""
+    args = parse_args([f"--evaluate={run_dir}"])
+    envs = Environments(args)
+    agent = Agent(args, envs.num_actions, torch.device("cpu"))
+    load_agent(args, envs, agent, Path(run_dir))
+    return Policy(agent, envs)
+
+
+@dataclass
+class Policy:
+    """Plays one environment: call it with each observation for the likeliest action. It has no use for the reward."""
+
+    agent: Agent
+    envs: Environments
+
+    def reset(self) -> None:
+        """Start an episode. This agent has nothing to forget."""
+
+    def __call__(self, observation: Any, action_mask: Any = None, reward: float | None = None) -> Any:
+        if (frames := np.asarray(observation)).shape != (4, 64, 64) or frames.dtype != np.uint8:
+            raise UsageError(f"the observation must be 4 frames of 64x64 bytes, not {frames.shape} of {frames.dtype}")
+        return int(self.agent.act(torch.from_numpy(frames[None].copy())))
 
 
 def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
@@ -864,9 +936,12 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         raise UsageError("give only one of --run-dir, --resume and --evaluate, and name a folder")
     if not (folder := args.resume or args.evaluate):
         return args
-    settings = load(Path(folder, "checkpoint.pt"))["settings"] | {"run_dir": None, "resume": None}
+    if args.resume and Path(folder).is_file():
+        raise UsageError("--resume takes a run's folder; --init-from starts a new run from a file")
+    settings = load(Path(folder))["settings"] | {"run_dir": None, "resume": None}
     if unknown := settings.keys() - asdict(args):
-        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {folder}/script.py")
+        script = Path(folder).with_name("script.py") if Path(folder).is_file() else Path(folder, "script.py")
+        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {script}")
     if args.evaluate:
         settings |= {"device": "auto", "cuda_graphs": False, "capture_video": False}
         settings["eval_episodes"] = settings["eval_episodes"] or Args.eval_episodes

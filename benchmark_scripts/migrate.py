@@ -108,8 +108,13 @@ def upgrade_agent(agent: State, algorithm: str, settings: State) -> None:
     del agent["momenta"]
 
 
-def upgrade_settings(settings: State, counters: State, protocol: State) -> State:
+def upgrade_settings(state: State, protocol: State) -> State:
+    settings, counters = state["settings"], state["counters"]
     new = {name: value for name, value in settings.items() if name not in GONE_SWITCHES | GONE_NUMBERS}
+    if state["algorithm"] != "ddpg_continuous":
+        new["action_masks"] = False
+    if "frame_size" in settings and not any("encoder.layers" in name for name in state["agent"]["online"]):
+        new["convs"] = ()  # format 1 flattened every image outside Atari
     if "default_windows" in settings and settings["memory"] != "none":
         new["batch_size"] = settings["batch_size"] or settings["default_windows"]
     if settings.get("final_entropy"):  # the target stays where its fall had brought it
@@ -120,11 +125,15 @@ def upgrade_settings(settings: State, counters: State, protocol: State) -> State
     return new
 
 
-def new_counters(folder: Path, state: State) -> State:
-    """The run's id comes from its old checkpoint, so that a second call gives the same one."""
+def logged_episodes(folder: Path) -> list[tuple[float, int]]:
     log = folder / "episodes.csv"
     rows = csv.DictReader(log.read_text("utf-8-sig").splitlines() if log.exists() else [])
-    lengths = [int(float(row["length"])) for row in rows if row.get("length")]
+    return [(float(row["return"]), int(float(row["length"]))) for row in rows if row.get("length")]
+
+
+def new_counters(folder: Path, state: State) -> State:
+    """The run's id comes from its old checkpoint, so that a second call gives the same one."""
+    lengths = [length for _, length in logged_episodes(folder)]
     digest = hashlib.sha256((folder / "checkpoint.pt").read_bytes())
     counters = {"longest": max(lengths, default=0), "evaluated": state["counters"]["step"], "refill_step": 0}
     return counters | {"id": digest.hexdigest()[:32]}
@@ -156,8 +165,10 @@ def upgrade_run(folder: Path) -> str:
         config = folder / "config.json"
         protocol = json.loads(config.read_text())["protocol"] if config.exists() else {}
         upgrade_agent(state["agent"], algorithm, settings)
-        state |= {"format_version": 2, "settings": upgrade_settings(settings, state["counters"], protocol)}
+        state |= {"format_version": 2, "settings": upgrade_settings(state, protocol)}
         state["counters"] |= new_counters(folder, state)
+        if algorithm == "sacd_rnn_pomdp":  # a step's usual reward; rounding gives 0 where rewards are rare
+            state["agent"]["rewards"] = [float(round(x / length)) for x, length in logged_episodes(folder)[-10:]]
         state["spaces"] = {name: protocol[name] for name in ("obs_size", "actions") if name in protocol}  # DDPG's
         if protocol.get("first_action") == 0:
             state["spaces"] = {"actions": f"Discrete({protocol['num_actions']})"}

@@ -27,7 +27,7 @@ from toolkit.machine import ALGOS, CORES, HOME, RESULTS, hardware, run
 from toolkit.tables import Row, read_rows, write_rows
 
 STEPS_PER_UPDATE = {"qrdqn": 4, "dqn": 4, "ddpg": 1, "sacd": 1, "speedrun": 32}
-PEER_ENVS = {"qrdqn": (1, 8), "dqn": (1, 8), "ppo": (8,), "ddpg": (1, 4)}  # the peer's usual number, and ours
+PEER_ENVS = {"qrdqn": (1, 8), "dqn": (1, 8), "ppo": (8,), "control": (1,), "ddpg": (1, 4)}  # usual, and ours
 OUR_FLAGS = {  # as in most of a full run, as the peer has it, and so that no new graph is captured while timing
     "qrdqn": "--start-e 0.01",
     "dqn": "--start-e 0.01",
@@ -35,7 +35,11 @@ OUR_FLAGS = {  # as in most of a full run, as the peer has it, and so that no ne
     "speedrun": "--n-step 10",
 }
 Atari = Literal["speedrun", "qrdqn", "dqn", "ppo"]
-Algorithm = Literal["qrdqn", "dqn", "ppo", "ddpg", "sacd", "speedrun"]
+Algorithm = Literal["qrdqn", "dqn", "ppo", "control", "ddpg", "sacd", "speedrun"]
+
+
+def script_of(algorithm: Algorithm) -> Path:
+    return ALGOS / "ppo_control.py" if algorithm == "control" else min(ALGOS.glob(f"{algorithm}_*.py"))
 
 
 def timed_run(script: Path, flags: str) -> Row:
@@ -52,13 +56,17 @@ def measure(algorithm: Algorithm, peer: bool, flags: str, timed: int, untimed: i
     flags += f" --total-timesteps {untimed + timed} --threads {CORES}"
     if algorithm == "ppo":  # the untimed part is one rollout
         flags, expected = f"{flags} --num-steps {untimed // 8}", 16 * timed // untimed
+    elif algorithm == "control":  # so too here, in minibatches of 64 steps
+        minibatches = max(1, untimed // 64)
+        flags += f" --num-steps {untimed} --num-minibatches {minibatches}"
+        expected = 10 * minibatches * timed // untimed
     else:
         flags, expected = f"{flags} --learning-starts {max(0, untimed - 256)}", timed // STEPS_PER_UPDATE[algorithm]
     if peer:
         result = run(HOME / "peers.py", f"{flags} --algorithm {algorithm} --timed-steps {timed}")
     else:
         flags += f" {OUR_FLAGS.get(algorithm, '')}"
-        result = timed_run(next(ALGOS.glob(f"{algorithm}_*.py")), f"{flags} --log-frequency {untimed}")
+        result = timed_run(script_of(algorithm), f"{flags} --log-frequency {untimed}")
     if result["updates"] != expected:
         sys.exit(f"error: {algorithm} {flags} made {result['updates']} updates in {timed} steps: not comparable")
     return result
@@ -71,11 +79,11 @@ def contenders(algorithm: Algorithm, device: str, extras: bool) -> dict[str, str
     found["ours fp32"] = "--precision fp32"
     if device != "cpu":
         found["ours fp32 graphs"] = "--precision fp32 --cuda-graphs"
-    if extras and algorithm == "ddpg":
+    if extras and algorithm in ("ddpg", "control"):
         found["ours fp32 compiled"] = "--precision fp32 --compile"
     if extras and (device != "cpu" or torch.cpu.get_capabilities().get("avx512_bf16")):
         found["ours bf16"] = "--precision bf16"
-    common = f" --device {device}" + " --buffer-size 100000" * (algorithm != "ppo")
+    common = f" --device {device}" + " --buffer-size 100000" * (algorithm in STEPS_PER_UPDATE)
     return {name: flags + common for name, flags in found.items()}
 
 
@@ -86,12 +94,14 @@ def throughput(
     device: str = "cpu",
     extras: bool = True,
     minutes: float = math.inf,
+    task: str | None = None,
     out: Path = RESULTS,
 ) -> None:
     """Steps a second at the reference settings. Each round runs every contender once, for `steps` timed steps.
 
-    SAC-discrete gets an eighth of the steps, and the speedrun eight times as many. `extras` adds bf16, DDPG
-    compiled, and on a CPU the peer with our number of environments. No run starts after `minutes`.
+    SAC-discrete gets an eighth of the steps, and the speedrun eight times as many. `control` is ppo_control.py.
+    `extras` adds bf16, `control` and DDPG compiled, and on a CPU the peer with our number of environments. No run
+    starts after `minutes`. `task` replaces Pong or Pendulum.
     """
     if steps <= 0 or steps % (1024 if steps > 1024 else 32) or rounds <= 0:
         sys.exit("error: --steps must be a positive multiple of 32, and above 1024 of 1024; --rounds must be positive")
@@ -103,6 +113,7 @@ def throughput(
             if time.monotonic() > deadline:
                 print(f"out of time for round {i + 1} of {algorithm}, {name}")
                 continue
+            flags += f" --env-id {task}" if task else ""
             try:
                 result = measure(algorithm, name.startswith("peer"), flags, timed, min(1024, max(steps, timed)))
             except SystemExit as error:  # the others are still worth their time

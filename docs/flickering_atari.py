@@ -27,4 +27,4 @@ def make(game: str, blank: float = 0.5, **kwargs: Any) -> gym.Env:
 
 gym.register_envs(ale_py)
 for spec in [spec for spec in gym.registry.values() if spec.namespace == "ALE"]:
-    gym.register(f"Flickering{spec.name}-v0", make, kwargs={"game": spec.id})
+    gym.register(f"Flickering{spec.name}-v0", f"{__name__}:make", kwargs={"game": spec.id})

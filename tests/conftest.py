@@ -15,7 +15,7 @@ FAMILIES = {"atari": is_atari, "dqns": is_dqn, "off_policy": off_policy}
 
 
 def pytest_generate_tests(metafunc):
-    """A test that needs `script` runs on the five references, unless a mark narrows or lists the scripts."""
+    """A test that needs `script` runs on the six references, unless a mark narrows or lists the scripts."""
     listed = any("script" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "script" in metafunc.fixturenames and not listed:
         chosen = metafunc.definition.get_closest_marker("scripts")

@@ -41,8 +41,8 @@ def off_policy(script):
 
 
 def main_loss(script):
-    names = {"ppo_atari": "value_loss", "ddpg_continuous": "qf1_loss", "sacd_rnn_pomdp": "qf_loss"}
-    return names.get(script.__name__, "td_loss")
+    names = {"ddpg_continuous": "qf1_loss", "sacd_rnn_pomdp": "qf_loss"}
+    return names.get(script.__name__, "td_loss" if off_policy(script) else "value_loss")
 
 
 def small(script):
@@ -55,7 +55,7 @@ def small(script):
 
 
 def tiny(script):
-    """Flags for a tiny network on a vector task: CartPole, or Pendulum for DDPG."""
+    """Flags for a tiny network on a vector task: CartPole, or Pendulum for DDPG and PPO for control."""
     flags = f"{small(script)} --hidden-sizes 8" + " --preset classic" * is_atari(script)
     return flags + " --memory-size 8" * hasattr(script.Args, "memory")
 

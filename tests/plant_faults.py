@@ -27,6 +27,7 @@ class Fault(NamedTuple):
 ATARI, DQNS = "dqn_atari qrdqn_atari ppo_atari", "dqn_atari qrdqn_atari"
 ALL_ATARI, BOTH_DQNS = ATARI.replace(" ", "+"), DQNS.replace(" ", "+")
 PPO, DDPG, SAC, SPEEDRUN = "ppo_atari", "ddpg_continuous", "sacd_rnn_pomdp", "speedrun_atari"
+CONTROL = "ppo_control"
 # fmt: off
 FAULTS = [
     Fault("pixels scaled twice", ALL_ATARI,
@@ -61,7 +62,7 @@ FAULTS = [
     Fault("a target never moved", SAC,
           "self.critics[1], self.args.tau)", "self.critics[1], 0.0)", "the_target_follows_by_tau"),
     Fault("a stuck epsilon", DQNS,
-          "obs, epsilon, run.rng))", "obs, args.start_e, run.rng))", "epsilon_falls_linearly"),
+          "obs, epsilon, run.rng,", "obs, args.start_e, run.rng,", "epsilon_falls_linearly"),
     Fault("a stuck learning rate", f"{DQNS} {SAC}",
           "learning_rate_at(args, min(step, run.step))", "args.learning_rate", "the_learning_rate_that_adam_sees"),
     Fault("updates skipped in a refill", f"{DQNS} {DDPG} {SAC}",
@@ -104,6 +105,22 @@ FAULTS = [
           "old.copy_(new)", "pass", "a_graph_is_replayed"),
     Fault("a graph whose results are overwritten", "dqn_atari",
           "return tree_map_only(Tensor, torch.clone, result)", "return result", "a_graph_is_replayed"),
+    Fault("illegal actions explored", DQNS,
+          "(legal + rng.random(legal.shape))", "rng.random(legal.shape)", "no_move_is_illegal"),
+    Fault("illegal actions in the target", "dqn_atari",
+          "self.target(batch.next_obs)", "self.target(self.target.body.encoder.seen(batch.next_obs))", "best_legal"),
+    Fault("an entropy target that counts illegal actions", SAC,
+          'rows["legal"][:-1].sum(2).log()', "math.log(self.num_actions)", "entropy_target_counts"),
+    Fault("a time limit as death", CONTROL,
+          "t.terminated > 0,", "t.terminated + t.truncated > 0,", "three_rollouts_equal"),
+    Fault("a sum of rewards across an end", CONTROL,
+          "sums[i] * going_on[i]", "sums[i]", "three_rollouts_equal"),
+    Fault("a gradient that is not shared", CONTROL,
+          "gradient = average(gradient)", "pass", "on_the_joined_batch"),
+    Fault("advantages standardised in each process", PPO,
+          "average(masked_mean(advantage, mask))", "masked_mean(advantage, mask)", "on_the_joined_batch"),
+    Fault("the last agent kept as the best", "dqn_atari",
+          'scores["eval_mean"] >= best', "True", "the_best_agent_is_kept"),
     Fault("a blocking upload", SAC,
           "non_blocking=True", "non_blocking=False", "one_pinned_upload"),
 ]

@@ -93,7 +93,7 @@ def test_every_window_equals_a_naive_store(lanes, shape, resume_at):
         if t == resume_at:
             torch.save(sacd.FORMAT | buffer.state_dict(), "replay.pt")
             buffer = sacd.SequenceReplay(args, PARTS, CPU)
-            buffer.load_state_dict(sacd.load(Path("replay.pt"), mmap=True))
+            buffer.load_state_dict(sacd.load(Path("replay.pt"), replay=True))
             players = [play(i, episodes, 100) for i, episodes in enumerate(lanes)]
             for lane in naive:
                 lane.close(ended=True)

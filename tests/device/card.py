@@ -181,7 +181,8 @@ class Graph(TorchDispatchMode):
     def replay(self):
         with torch._C.DisableTorchFunction():
             for func, (args, kwargs), outputs, grad in self.operations:
-                with torch.set_grad_enabled(grad):  # the LSTM keeps what its gradient needs only then
-                    result = tensors(func(*args, **kwargs))
-                for i, output in outputs.items():
-                    output.copy_(result[i])
+                with torch.inference_mode(any(x.is_inference() for x in outputs.values())), torch.no_grad():
+                    with torch.set_grad_enabled(grad):  # the LSTM keeps what its gradient needs only then
+                        result = tensors(func(*args, **kwargs))
+                    for i, output in outputs.items():
+                        output.copy_(result[i])

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -294,9 +293,10 @@ def test_the_plain_calls_get_the_layout_of_the_capture(script, card):
 
 
 def test_a_compiled_run_matches_compiles_before_a_capture_and_loads_without_compiling(script, train, spy, monkeypatch):
-    """Generating code is slow, so only DDPG, which sets options for it, does that here. `make gpu` does it for all."""
+    """Generating code is slow, so only DDPG does that here. `make gpu` does it for all."""
     if not is_ddpg(script):
-        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+        real = torch.compile
+        monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend="aot_eager"))
     compiles, record_update, frames = spy(torch, "compile"), script.Run.record_update, []
 
     def counted(run, metrics):
@@ -308,7 +308,7 @@ def test_a_compiled_run_matches_compiles_before_a_capture_and_loads_without_comp
         frames.clear()
         train(f"{tiny(script)} --total-timesteps 80 --log-frequency 20 --run-dir {name} {flag}")
     assert 0 < frames[2] == frames[-1]
-    compiled_part = "critic_gradients" if script.__name__ == "ddpg_continuous" else "loss"
+    compiled_part = {"ddpg_continuous": "critic_gradients", "ppo_control": "gradient"}.get(script.__name__, "loss")
     assert [function.__name__ for (function,) in compiles].count(compiled_part) == 1
     compiled, eager = (column(name, "progress", main_loss(script)) for name in ("compiled", "eager"))
     assert compiled == pytest.approx(eager, rel=1e-4)

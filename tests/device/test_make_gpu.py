@@ -51,7 +51,8 @@ def test_the_commands_for_a_card_run_with_graphs_and_record_its_name(card, monke
         args = importlib.import_module(script.stem).parse_args(flags.split())
         seen.append((script.stem, args.device, args.cuda_graphs))
         steps = args.total_timesteps - 1024
-        return {"steps_per_second": 1, "updates": steps // speed.STEPS_PER_UPDATE.get(script.stem.split("_")[0], 64)}
+        period = speed.STEPS_PER_UPDATE.get(script.stem.split("_")[0], 6.4 if script.stem == "ppo_control" else 64)
+        return {"steps_per_second": 1, "updates": round(steps / period)}
 
     def start(name, folder, flags):
         timed_run(speed.ALGOS / f"{name}_atari.py", flags)
@@ -64,11 +65,11 @@ def test_the_commands_for_a_card_run_with_graphs_and_record_its_name(card, monke
     commands = [shlex.split(line) for line in make("gpu", "--dry-run", "--silent", "RESULTS=.").splitlines()]
     speed.tyro.cli(speed.throughput, args=[*commands[1][3:], "--rounds", "1"])
     speed.tyro.cli(learning.main, args=commands[2][2:])
-    scripts = [next(speed.ALGOS.glob(f"{name}_*.py")).stem for name in get_args(speed.Algorithm)]
-    assert seen[:12] == [(name, "cuda", graphs) for name in scripts for graphs in (False, True)]
-    assert seen[12:] == [(name, "cuda", True) for name in scripts[:3]]
+    scripts = [speed.script_of(name).stem for name in get_args(speed.Algorithm)]
+    assert seen[:14] == [(name, "cuda", graphs) for name in scripts for graphs in (False, True)]
+    assert seen[14:] == [(name, "cuda", True) for name in scripts[:3]]
     results = list(Path().glob("*_cuda.csv"))
-    assert len(results) == 7 and all(speed.read_rows(x)[0]["hardware"].startswith("simulated with") for x in results)
+    assert len(results) == 8 and all(speed.read_rows(x)[0]["hardware"].startswith("simulated with") for x in results)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a card")

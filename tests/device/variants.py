@@ -3,6 +3,7 @@
 from helpers import is_dqn, off_policy, tiny, tiny_atari
 
 FRAMES = "--env-id BreakoutNoFrameskip-v4"
+MASKS = """--env-id control_tasks:Schedule-v0 --env-kwargs '{"strict": false}'"""  # the meta device only picks 0
 EXTRAS = f"{FRAMES} --frame-size 24 --layer-norm --center-frames --anneal-lr"
 DQNS = f"{EXTRAS} --num-envs 2 --double --dueling --n-step 3 --gradient-steps 2"
 VARIANTS = {
@@ -10,14 +11,18 @@ VARIANTS = {
         "plain": "--no-huber --max-grad-norm None",
         "extras": f"{DQNS} --prioritized --huber --max-grad-norm 1",
     },
-    "qrdqn_atari": {"plain": "--kappa 0", "extras": DQNS},
+    "qrdqn_atari": {"plain": f"--kappa 0 {MASKS}", "extras": DQNS},
     "speedrun_atari": {"plain": f"{FRAMES} --start-n-step 3 --n-step 2 --horizon-steps 48"},
     "ppo_atari": {"plain": "--no-norm-adv --num-steps 5 --num-minibatches 2", "extras": f"{EXTRAS} --target-kl 1"},
+    "ppo_control": {
+        "plain": "--num-steps 5 --num-minibatches 2",
+        "masks": f"{MASKS} --no-norm-adv --no-normalize-obs --no-normalize-reward --target-kl 1",
+    },
     "ddpg_continuous": {"plain": "", "extras": "--normalize-obs --layer-norm --num-envs 2 --train-frequency 3"},
     "sacd_rnn_pomdp": {
         "plain": "--env-id toy_envs:Nested-v0 --window 5",
         "extras": """--preset fast --env-id DelayedCatch --env-kwargs '{"runs": 1}' --memory gru --window 4""",
-        "none": "--memory none --alpha 0.1 --huber 1",
+        "none": f"{MASKS} --memory none --alpha 0.1 --huber 1",
     },
 }
 CASES = [(script, variant) for script, variants in VARIANTS.items() for variant in variants]

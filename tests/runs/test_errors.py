@@ -103,11 +103,17 @@ OWN_MISTAKES = {
         "--clip-coef 0": "--clip-coef",
         "--target-kl 0": "--target-kl",
     },
+    "ppo_control": {
+        "--num-steps 4 --num-minibatches 4": "--num-minibatches must be at most half",
+        "--num-steps 1e10": "GiB; lower --num-steps",
+        """--env-id control_tasks:Orders-v0 --env-kwargs '{"kind": "bits"}'""": "has the actions MultiBinary",
+        """--env-id toy_envs:Nested-v0 --env-kwargs '{"text": true}'""": "observation.note is Text",
+    },
     "sacd_rnn_pomdp": {
         "--env-id Pendulum-v1": "needs Discrete",
         """--env-id DelayedCatch --env-kwargs '{"runs": 0}'""": "runs must be",
         """--env-id toy_envs:Nested-v0 --env-kwargs '{"text": true}'""": "observation.note is Text",
-        """--env-id toy_envs:Nested-v0 --env-kwargs '{"side": 84}'""": "--convs",
+        """--env-id toy_envs:Nested-v0 --env-kwargs '{"side": 84}' --convs 8 2 1""": "--convs",
         "--memory transformer": "lstm",
         "--alpha -1": "--alpha",
         "--target-entropy 1.5": "at most 1",

@@ -56,6 +56,7 @@ def test_a_run_evaluates_with_the_same_policy_and_resumes_with_its_logs_and_repl
     before = files()
     migrate.migrate([Path("run")])
     assert files() == before
+    assert checkpoint("run")["settings"].get("action_masks") is (None if name.startswith("ddpg") else False)
 
     acts = spy(script.Agent, "act")
     assert run(script, "--evaluate run")["eval_returns"] == pytest.approx(expected["returns"], rel=1e-3)
@@ -106,6 +107,20 @@ def test_evaluation_knows_an_upgraded_runs_bounds_and_longest_episode(monkeypatc
     monkeypatch.setattr(pendulum, "max_torque", property(lambda _: 3.0, lambda *_: None), raising=False)
     with pytest.raises(script.UsageError, match=r"the actions from Box.-2.0, 2.0.* to Box.-3.0"):
         run(script, flags)
+
+
+@pytest.mark.parametrize(("name", "convs"), [("ppo_classic", ()), ("ppo_reference", ((4, 4, 4), (4, 4, 2)))])
+def test_an_upgraded_run_outside_atari_still_flattens_its_images(name, convs):
+    unpack(name)
+    migrate.migrate([Path("run")])
+    assert checkpoint("run")["settings"]["convs"] == convs
+
+
+@pytest.mark.parametrize(("name", "reward"), [("sacd_reference", 1), ("sacd_fast_catch", 0)])
+def test_an_upgraded_memory_knows_the_usual_reward(name, reward):
+    script = unpack(name)
+    migrate.migrate([Path("run")])
+    assert set(script.load_policy("run").agent.rewards) == {reward}
 
 
 def test_evaluation_knows_an_upgraded_games_actions():

@@ -33,6 +33,7 @@ EXTRAS = {
     "qrdqn_atari": REPLAY_EXTRAS,
     "dqn_atari": f"{REPLAY_EXTRAS} --prioritized --weight-decay 0.1",
     "ppo_atari": "--anneal-lr --num-steps 7 --update-epochs 2 --num-minibatches 3",  # stops inside a rollout
+    "ppo_control": "--num-steps 7 --update-epochs 2 --num-minibatches 3",
     "sacd_rnn_pomdp": "--anneal-lr --buffer-size 44 --td-lambda 0.9 --memory gru --shared-memory",
     "ddpg_continuous": "--buffer-size 41 --noise ou --normalize-obs --layer-norm",
 }

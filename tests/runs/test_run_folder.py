@@ -43,6 +43,7 @@ OWN_TAGS = {
     "sacd_rnn_pomdp": "charts/learning_rate charts/alpha losses/actor_loss losses/q_values losses/entropy",
     "ddpg_continuous": "losses/qf1_values losses/actor_loss",
 }
+OWN_TAGS["ppo_control"] = OWN_TAGS["ppo_atari"]
 
 
 def test_the_files_of_a_run(script, train, spy):

@@ -56,7 +56,7 @@ def test_parallel_evaluation_does_not_favour_short_episodes(script, train, monke
 def test_evaluations_time_limit_follows_trainings_longest_episode(script, train, spy, longest, kwargs, limit):
     limits = spy(gym.wrappers.TimeLimit, "reset")
     train(f"{counter(script, **kwargs)} --total-timesteps 2 --run-dir run")
-    assert len(limits) == bool(kwargs)  # training has only the task's own
+    assert {env._max_episode_steps for (env,) in limits} == set(kwargs.values())  # training has only the task's own
     (saved := checkpoint("run"))["counters"]["longest"] = longest
     torch.save(saved, "run/checkpoint.pt")
     for flag in ("--evaluate", "--resume"):

@@ -70,7 +70,8 @@ def test_a_script_imports_nothing_of_ours(script):
 def test_the_three_dependency_lists_agree(script):
     block = re.match(r"# /// script\n(.*?)# ///", Path(script.__file__).read_text(), re.DOTALL)[1]
     unused = ("stable-baselines3", "opencv") * (is_speedrun(script) or not is_atari(script))
-    needed = [x for x in PROJECT["dependencies"] if not x.startswith(unused + ("ale-py",) * (not is_atari(script)))]
+    unused += ("ale-py",) * (script.__name__ in CONTROL)
+    needed = [x for x in PROJECT["dependencies"] if not x.startswith(unused)]
     assert sorted(tomllib.loads(re.sub("(?m)^# ", "", block))["dependencies"]) == sorted(needed)
     pins = dict(re.findall(r"(?m)^([\w-]+)==(\S+)", (ROOT / "requirements.txt").read_text()))
     for requirement in map(Requirement, PROJECT["dependencies"]):
@@ -78,10 +79,12 @@ def test_the_three_dependency_lists_agree(script):
 
 
 def definitions(name):
-    """The source text of each top-level function, class and assignment of a script, by name."""
+    """The source text of each top-level function, class and assignment of a script, and each method of `Run`."""
     source = (ROOT / "algos" / f"{name}.py").read_text()
     lines, found = source.splitlines(keepends=True), {}
-    for node in ast.parse(source).body:
+    nodes = ast.parse(source).body
+    (run_class,) = [node for node in nodes if getattr(node, "name", "") == "Run"]
+    for node in [*run_class.body, *nodes]:
         first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
         assigned = [x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
         names = [node.name] if hasattr(node, "name") else assigned
@@ -89,22 +92,29 @@ def definitions(name):
     return found
 
 
-DQNS, OTHERS = ["dqn_atari", "qrdqn_atari"], ["ddpg_continuous", "sacd_rnn_pomdp"]
+def but(*names):
+    return [name for name in SCRIPTS if name not in names]
+
+
+DQNS, PPOS, CONTROL = ["dqn_atari", "qrdqn_atari"], ["ppo_atari", "ppo_control"], ["ddpg_continuous", "ppo_control"]
 SHARED = [  # scripts, and the definitions that they keep word for word
-    (
-        SCRIPTS,
-        "Run UsageError atomic load number buffer_device env_seeds main FORMAT SOURCE Size Count Share Json Free",
-    ),
-    (SCRIPTS, "upload with_graphs graphed load_agent"),
-    (REFERENCES, "Checked conform leaves"),
-    ([name for name in SCRIPTS if name != "ppo_atari"], "steps_due"),
-    ([*DQNS, "ppo_atari", "speedrun_atari"], "Transition of_action set_up"),
-    ([*DQNS, "ppo_atari"], "Environments make_env atari_rules Body Encoder parse_args"),
-    ([*DQNS, "speedrun_atari"], "ReplayBuffer Batch epsilon_greedy"),
-    ([name for name in REFERENCES if name != "ddpg_continuous"], "learning_rate_at"),
+    (SCRIPTS, "UsageError atomic load number buffer_device env_seeds main FORMAT SOURCE Size Count Share Json Free"),
+    (SCRIPTS, "upload with_graphs graphed load_agent evaluate_saved tensors_of"),
+    (SCRIPTS, "open_folder note_signal stop_if_signalled finished lap record_update report judge log write rewrite"),
+    (SCRIPTS, "check_finite checkpoint restore"),  # the rest of `Run` knows of torchrun in PPO
+    (but(*PPOS), "Run steps_due"),
+    (PPOS, "Run join_processes average copy_first_process epochs learn clipped_policy_loss value_loss"),
+    (REFERENCES, "conform leaves"),
+    (but("speedrun_atari", "ddpg_continuous"), "Checked learning_rate_at"),
+    (but("speedrun_atari", *CONTROL), "legal_actions"),
+    ([*DQNS, "ppo_atari", "speedrun_atari"], "Transition of_action set_up init_from"),
+    ([*DQNS, "ppo_atari"], "Environments make_env Flat channels_first fit_convs atari_rules Body Encoder load_policy"),
+    ([*DQNS, *PPOS], "parse_args"),
+    ([*DQNS, "speedrun_atari"], "ReplayBuffer Batch"),
     (["qrdqn_atari", "speedrun_atari"], "quantile_targets"),
-    (DQNS, "evaluate epsilon_at"),
-    (OTHERS, "MLP evaluate set_up parse_args"),
+    (DQNS, "evaluate epsilon_at epsilon_greedy Policy"),
+    (["ddpg_continuous", "sacd_rnn_pomdp"], "MLP evaluate parse_args"),
+    (CONTROL, "set_up init_from"),
 ]
 
 

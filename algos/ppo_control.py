@@ -1,0 +1,1111 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["torch>=2.11,<3", "gymnasium>=1.4,<2", "numpy>=2", "tyro>=1.0.17,<2", "tensorboard>=2.22",
+#     "tqdm>=4.66", "filelock>=3.14"]
+# ///
+"""PPO for any action space (Schulman et al., arXiv 1707.06347), with GAE (arXiv 1506.02438) and normalised inputs.
+
+    A_t  = sum_k (gamma * lambda)^k * delta_(t+k), where delta_t = r_t + gamma * V(s_(t+1)) - V(s_t)
+    loss = -min(ratio * A, clip(ratio, 1 - c, 1 + c) * A) + vf_coef * (V - return)^2 / 2 - ent_coef * entropy
+
+Departures from the paper: the settings are CleanRL's for continuous actions. Its running statistics of observations
+and rewards move at every step; here they move once a rollout, and a time limit is not taken for the task's end.
+
+Shapes: B batch, T steps, E environments, D parts of an action, A outputs of the actor, F features.
+"""
+
+from __future__ import annotations
+
+import atexit
+import csv
+import json
+import math
+import os
+import random
+import re
+import shlex
+import signal
+import sys
+import time
+import uuid
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from importlib import import_module, util
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_type_hints
+
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.distributed as dist
+import tyro
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+
+@dataclass(frozen=True)
+class Args:
+    """Train, resume or evaluate PPO. A step is one action in one environment; periods count all environments."""
+
+    # A type holds its flag's range. Free flags may change on --resume and --evaluate, EvalFree ones on --evaluate.
+    algorithm: ClassVar[str] = "ppo_control"  # a checkpoint opens only in a script of the same algorithm
+    env_id: str = "Pendulum-v1"  # a Gymnasium id with Box, Discrete or MultiDiscrete actions, or module:Id
+    preset: Literal["reference", "fast"] = "reference"  # defaults that other flags override
+    run_dir: str | None = None  # a new or empty folder for the run; None makes one under runs/
+    resume: Free[str | None] = None  # run folder to continue
+    evaluate: Free[str | None] = None  # run folder, or its best.pt, whose agent to evaluate, without training
+    init_from: str | None = None  # run folder, or its best.pt, from whose weights a new run starts
+
+    total_timesteps: Free[Size] = 1_000_000  # steps to train for
+    learning_rate: Positive = 3e-4  # Adam's step size
+    anneal_lr: bool = True  # lower the learning rate linearly to 0 at the last step
+    adam_eps: Positive = 1e-5  # Adam's epsilon, in units of the gradient
+    max_grad_norm: Positive = 0.5  # scale longer gradients down to this norm
+    gamma: Share = 0.99  # discount per step
+    gae_lambda: Share = 0.95  # decay per step of the advantage's later terms
+    num_steps: Size = 2_048  # steps of each environment in a rollout
+    update_epochs: Size = 10  # passes over each rollout
+    num_minibatches: Size = 32  # updates per pass
+    norm_adv: bool = True  # give the advantages of each minibatch mean 0 and deviation 1
+    clip_coef: Positive = 0.2  # how far the probability ratio may move from 1 before its gradient stops
+    clip_vloss: bool = True  # limit the value's move too, to the same number in units of return
+    ent_coef: Amount = 0.0  # weight of the entropy bonus, per nat
+    vf_coef: Amount = 0.5  # weight of the value loss
+    target_kl: Positive | None = None  # skip a rollout's remaining passes once one averages more KL than this, in nats
+    hidden_sizes: tuple[Size, ...] = (64, 64)  # units of each hidden layer, in the actor and in the critic
+    normalize_obs: bool = True  # standardise each input by its running mean and deviation
+    normalize_reward: bool = True  # divide rewards by the running deviation of their discounted sum
+
+    num_envs: Size = 1  # environments that step together; under torchrun, in each process
+    env_kwargs: EvalFree[Json] = field(default_factory=dict)  # JSON object for gym.make
+    action_masks: bool = True  # keep to the actions that info["action_mask"] or action_masks() allows, if there is one
+
+    seed: EvalFree[Count] = 1  # governs weights, exploration, sampling and environments
+    exp_name: str = algorithm  # part of the default run folder's name
+    target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
+    eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
+    eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
+    capture_video: Free[bool] = False  # play evaluation episodes one by one, and film them to videos/
+    checkpoint_frequency: Free[Size] = 50_000  # steps between checkpoints
+    log_frequency: Free[Size] = 4_096  # steps between rows of the log
+    track: Free[bool] = False  # mirror the log to Weights & Biases
+    wandb_project_name: Free[str] = "onefile-rl"  # project for --track
+    device: Free[str] = "auto"  # cpu, cuda, cuda:1, mps; auto is CUDA if there is one, else the CPU
+    precision: Free[Literal["auto", "fp32", "bf16"]] = "auto"  # auto is fp32; bf16 applies to the hidden layers
+    threads: Free[Size | Literal["auto"]] = "auto"  # cores to use; auto is PyTorch's choice
+    compile: Free[bool] = False  # run the loss and its gradient through torch.compile
+    cuda_graphs: Free[bool] = False  # replay acting and learning as CUDA graphs
+
+
+PRESETS = {
+    "reference": Args(),
+    "fast": Args(
+        preset="fast", total_timesteps=100_000, learning_rate=2e-3, gamma=0.98, gae_lambda=0.9, num_envs=8,
+        num_steps=64, num_minibatches=2,
+    ),
+}  # fmt: skip
+
+
+# ---- Training ----
+def train(args: Args) -> dict[str, Any]:
+    """Train, resume or evaluate, as `args` says, and return the result."""
+    args = join_processes(args)
+    envs, machine, stride = Environments(args), set_up(args), args.num_envs * WORLD
+    agent = Agent(machine, envs.obs_size, envs.actions, torch.device(machine.device))
+    if args.evaluate:
+        return evaluate_saved(args, envs, agent, Path(args.evaluate))
+    rollout = Rollout(args, envs.row_size, agent)
+
+    with ExitStack() as exits:
+        run = Run(args, envs, agent, rollout, exits)
+        update = with_graphs(learn, agent, rollout)
+        if run.refill_step == run.step:  # a new run, or one that has lost its unfinished rollout
+            rollout.filled = rollout.lost = run.step // stride % args.num_steps
+        while not run.finished():
+            learning_rate = learning_rate_at(args, run.step - rollout.filled * stride)  # at the rollout's start
+            action = agent.play(envs.obs, explore=True)
+            run.lap("act")
+
+            transition, episodes = envs.step(action)
+            rollout.add(transition)
+            run.step += stride
+            run.lap("env")
+
+            if rollout.filled == args.num_steps:
+                agent.optimizer.param_groups[0]["lr"].fill_(learning_rate * (1 - rollout.lost / args.num_steps))
+                for metrics in epochs(args, rollout.drain(agent), update):
+                    run.record_update(metrics)
+            run.lap("learn")
+            run.record_step(episodes, learning_rate=learning_rate)  # logs, evaluates and saves
+        return run.finish()
+
+
+def epochs(args: Args, batch: Batch, update: Callable[[Tensor], dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Learn from one rollout in shuffled minibatches, and yield the metrics of each update."""
+    explained = 1 - batch.advantage.var() / (batch.value + batch.advantage).var().clamp(min=1e-8)
+    for _ in range(args.update_epochs):
+        kl: Any = 0
+        for rows in torch.randperm(len(batch.action), device=batch.action.device).tensor_split(args.num_minibatches):
+            metrics = update(rows)
+            kl += metrics["approx_kl"] / args.num_minibatches
+            yield metrics | {"explained_variance": explained}
+        if args.target_kl is not None and kl > args.target_kl:
+            break
+
+
+def learn(args: Args, agent: Agent, rollout: Rollout, rows: Tensor) -> dict[str, Tensor]:
+    """One minibatch. It stays on the device, so that it can be one CUDA graph."""
+    return agent.update(Batch(*(x.index_select(0, rows).to(agent.device) for x in rollout.batch)))
+
+
+def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, stop: Callable = lambda: None) -> dict:
+    """The true scores of whole episodes, in fresh environments. `longest` is the length of training's longest."""
+    count = 1 if args.capture_video else max(1, min(args.num_envs, args.eval_episodes))
+    quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
+    envs, seeds = Environments(args, 1 + max(5_000, 2 * longest)), env_seeds(args.seed, 0, count, evaluation=True)
+    returns, cut = list[float](), 0
+    bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
+    with envs.start(seeds), bar, ExitStack() as film:
+        while quota.any():
+            stop()
+            bar.update(len(returns) - bar.n)  # with miniters=0, its clock runs between the ends of episodes too
+            if args.capture_video:
+                if envs.lengths[0] == 0:
+                    film.close()
+                    (path := folder / f"videos/step{step}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
+                    video = film.enter_context(import_module("imageio.v2").get_writer(path, fps=30, macro_block_size=2))
+                video.append_data(envs.tasks[0].render())
+            for i, score, length in envs.step(agent.play(envs.obs))[1]:
+                if quota[i] > 0:
+                    quota[i] -= 1
+                    returns.append(score)
+                    cut += length == envs.cap
+    if cut:
+        print(f"{cut} episodes were cut at {envs.cap} steps; set max_episode_steps in --env-kwargs", file=sys.stderr)
+    mean = float(np.mean(returns)) if returns else None
+    return {"steps": step, "eval_returns": returns, "eval_mean": mean, "eval_cut": cut}
+
+
+def learning_rate_at(args: Args, step: int) -> float:
+    return args.learning_rate * (1 - step / args.total_timesteps if args.anneal_lr else 1)
+
+
+# ---- Agent, losses and networks ----
+class Batch(NamedTuple):
+    obs: Tensor  # [B, F], as the task gave them, and then the action mask if it has one
+    action: Tensor  # [B, D]
+    log_prob: Tensor  # [B], of that action when it was taken
+    value: Tensor  # [B], the estimate before this rollout's updates
+    advantage: Tensor  # [B]
+
+
+class Agent:
+    """The networks and their optimiser. `act`, `loss` and `update` neither read from the device nor upload to it."""
+
+    def __init__(self, args: Args, obs_size: int, actions: gym.Space, device: torch.device):
+        self.args, self.device = args, device
+        self.online = ActorCritic(args, obs_size, actions).to(device)
+        self.returns = Normalizer(1).to(device)  # of the discounted sums of rewards
+        self.weights = list(self.online.parameters())
+        self.vector = nn.utils.parameters_to_vector(self.weights).detach()  # one tensor is quick to clip and to step
+        nn.utils.vector_to_parameters(self.vector, self.weights)  # each weight is now a view of it
+        lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
+        self.optimizer = torch.optim.Adam([self.vector], lr, eps=args.adam_eps, fused=True, capturable=args.cuda_graphs)
+        if args.compile:
+            torch._dynamo.config.trace_autograd_ops = True  # so that the loss and its gradient compile together
+            options: Any = {"cpp_wrapper": device.type == "cpu"}
+            self.gradient = torch.compile(self.gradient, options=options)  # type: ignore[method-assign]
+
+    @torch.inference_mode()
+    def act(self, obs: Tensor, explore: bool = False) -> Tensor:
+        """Actions [B, D]: drawn from the policy, or its likeliest."""
+        return self.online.head.choose(self.online.outputs(obs, self.online.inputs(obs)), explore)
+
+    def play(self, obs: np.ndarray, explore: bool = False) -> np.ndarray:
+        actions = self.act(upload({"obs": obs}, self.device)["obs"], explore).cpu().numpy()
+        if np.isnan(actions).any():  # the environment would get the blame
+            raise UsageError("the actor is not finite: check the task, or lower --learning-rate")
+        return actions
+
+    def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss, and its parts and diagnostics."""
+        args, (log_prob, entropy, value) = self.args, self.online(batch.obs, batch.action)
+        log_ratio = log_prob - batch.log_prob
+        ratio, returns = log_ratio.exp(), batch.value + batch.advantage
+        advantage = standardize(batch.advantage) if args.norm_adv else batch.advantage
+        means = {
+            "policy_loss": clipped_policy_loss(ratio, advantage, args.clip_coef).mean(),
+            "value_loss": value_loss(value, batch.value, returns, args.clip_coef if args.clip_vloss else None),
+            "entropy": entropy,
+        }
+        loss = means["policy_loss"] + args.vf_coef * means["value_loss"] - args.ent_coef * entropy
+        with torch.no_grad():
+            means["approx_kl"] = (ratio - 1 - log_ratio).mean()
+            means["clipfrac"] = ((ratio - 1).abs() > args.clip_coef).float().mean()
+        return loss, {name: x.detach() for name, x in means.items()}
+
+    def gradient(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        loss, metrics = self.loss(batch)
+        return torch.cat([x.flatten() for x in torch.autograd.grad(loss, self.weights)]), metrics
+
+    def update(self, batch: Batch) -> dict[str, Tensor]:
+        """One step of Adam. Whatever this returns is logged, as its mean."""
+        gradient, metrics = self.gradient(batch)
+        gradient = average(gradient)
+        self.vector.grad = gradient / ((gradient.norm() + 1e-6) / self.args.max_grad_norm).clamp(min=1)
+        self.optimizer.step()
+        return {name: average(x) for name, x in metrics.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        networks = {"online": self.online.state_dict(), "returns": self.returns.state_dict()}
+        return networks | {"optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.online.load_state_dict(state["online"])
+        self.returns.load_state_dict(state["returns"])
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
+
+
+def gae(reward: Any, value: Any, next_value: Any, terminated: Any, truncated: Any, gamma: float, lam: float) -> Any:
+    """Advantages [T, E]. `next_value` is of each step's true successor: a truncated step bootstraps from it."""
+    assert reward.shape == value.shape == next_value.shape == terminated.shape == truncated.shape, reward.shape
+    advantage = reward + gamma * next_value * ~terminated - value
+    carry = gamma * lam * ~(terminated | truncated)
+    for t in reversed(range(len(reward) - 1)):
+        advantage[t] += carry[t] * advantage[t + 1]
+    return advantage
+
+
+def standardize(advantage: Tensor) -> Tensor:
+    """To mean 0 and sample deviation 1, over the rows of all processes."""
+    centered = advantage - average(advantage.mean())
+    return centered / ((average(centered.square().sum()) / (len(advantage) - 1 / WORLD)).sqrt() + 1e-8)
+
+
+def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """Minus equation 7 of the paper, for each row: [B]."""
+    assert ratio.shape == advantage.shape, (ratio.shape, advantage.shape)
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def value_loss(value: Tensor, old_value: Tensor, returns: Tensor, clip: float | None) -> Tensor:
+    """Half the mean squared error. With `clip`, a value that has moved that far from the old one gains no more."""
+    assert value.shape == old_value.shape == returns.shape, (value.shape, old_value.shape, returns.shape)
+    error = (value - returns) ** 2
+    if clip is not None:
+        error = torch.maximum(error, (old_value + (value - old_value).clamp(-clip, clip) - returns) ** 2)
+    return error.mean() / 2
+
+
+class ActorCritic(nn.Module):
+    """Observations and actions to the actions' log-probabilities [B], the mean entropy, and the values [B]."""
+
+    def __init__(self, args: Args, obs_size: int, actions: Any):
+        super().__init__()
+        self.obs_size, self.normalizer = obs_size, Normalizer(obs_size) if args.normalize_obs else nn.Identity()
+        self.head = Gaussian(actions) if isinstance(actions, gym.spaces.Box) else Categorical(actions)
+        self.actor, self.critic = MLP(args, obs_size, gym.spaces.flatdim(actions), 0.01), MLP(args, obs_size, 1, 1)
+
+    def inputs(self, obs: Tensor) -> Tensor:
+        return self.normalizer(obs[:, : self.obs_size])
+
+    def outputs(self, obs: Tensor, inputs: Tensor) -> Tensor:
+        """Means or logits [B, A]. A mask's illegal actions sink; minus infinity would give NaNs in the entropy."""
+        outputs = self.actor(inputs)
+        return outputs.where(obs[:, self.obs_size :] > 0, -1e20) if obs.shape[1] > self.obs_size else outputs
+
+    def forward(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        inputs = self.inputs(obs)
+        return *self.head(self.outputs(obs, inputs), action), self.critic(inputs).squeeze(1)
+
+
+class Gaussian(nn.Module):
+    """For a Box: independent normal numbers, whose deviations do not depend on the observation."""
+
+    def __init__(self, space: gym.spaces.Box):
+        super().__init__()
+        self.parts = math.prod(space.shape)
+        self.log_std = nn.Parameter(torch.zeros(self.parts))
+
+    def choose(self, mean: Tensor, explore: bool) -> Tensor:
+        return mean.addcmul(torch.randn_like(mean), self.log_std.exp()) if explore else mean
+
+    def forward(self, mean: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        entropy = self.log_std.sum() + self.parts * math.log(2 * math.pi * math.e) / 2
+        squares = ((action - mean) / self.log_std.exp()).square().sum(1)
+        return (self.parts - squares) / 2 - entropy, entropy
+
+
+class Categorical(nn.Module):
+    """For Discrete and MultiDiscrete: an independent choice for each part of the action."""
+
+    def __init__(self, space: gym.Space):
+        super().__init__()
+        self.sizes = choices(space)
+        self.parts = len(self.sizes)
+
+    def choose(self, logits: Tensor, explore: bool) -> Tensor:
+        if explore:  # the largest logit after Gumbel noise is a draw from their softmax
+            logits = logits - (-torch.rand_like(logits).clamp(min=1e-20).log()).log()
+        return torch.stack([part.argmax(1) for part in logits.split(self.sizes, 1)], 1)
+
+    def forward(self, logits: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        parts = [part.log_softmax(1) for part in logits.split(self.sizes, 1)]
+        taken = [part.gather(1, action[:, i, None].long()) for i, part in enumerate(parts)]
+        log_probs = torch.cat(parts, 1)
+        return torch.cat(taken, 1).sum(1), -(log_probs.exp() * log_probs).sum(1).mean()
+
+
+class MLP(nn.Module):
+    """Hidden layers, which alone may run in bf16, and a linear output whose first weights have the size `gain`."""
+
+    def __init__(self, args: Args, width: int, outputs: int, gain: float):
+        super().__init__()
+        self.bf16 = args.precision == "bf16"
+        self.hidden: Any = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise([width, *args.hidden_sizes]))
+        self.output = nn.Linear([width, *args.hidden_sizes][-1], outputs)
+        for layer in [*self.hidden, self.output]:
+            nn.init.orthogonal_(layer.weight, gain if layer is self.output else math.sqrt(2))
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False) if self.bf16 else nullcontext():
+            for layer in self.hidden:
+                x = layer(x).tanh()
+        return self.output(x.float())
+
+
+class Normalizer(nn.Module):
+    """Standardises each input by the mean and variance of all that it has observed, in every process."""
+
+    def __init__(self, size: int):
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.mean, self.variance = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
+
+    def observe(self, x: Tensor) -> None:
+        mean = x[0] + (x - x[0]).mean(0)  # exact for an input that is constant, which rounding would turn into noise
+        shift, share = average(mean - self.mean), WORLD * len(x) / self.count.add_(WORLD * len(x))
+        self.variance.lerp_(average((x - self.mean - shift).square().mean(0)) + (1 - share) * shift**2, share)
+        self.mean.add_(share * shift)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-10, 10)
+
+
+# ---- Buffer ----
+class Rollout:
+    """T steps of E environments. They wait in main memory, and go to the device as a batch when all are in."""
+
+    def __init__(self, args: Args, row_size: int, agent: Agent):
+        rows, parts = args.num_steps * args.num_envs, agent.online.head.parts
+        if rows < 2 * args.num_minibatches:
+            raise UsageError(f"--num-minibatches must be at most half of {rows} steps")
+        self.filled = self.lost = 0  # a resume may have lost the first of the steps
+        self.gib = 4 * rows * (3 * row_size + 2 * parts) / 2**30
+        self.device = buffer_device(self.gib, agent.device, "lower --num-steps or --num-envs")
+        shapes: Any = [row_size], [parts], [], [row_size], [], []
+        self.steps = Transition(*(np.zeros((args.num_steps, args.num_envs, *shape), np.float32) for shape in shapes))
+        self.discounted = np.zeros(args.num_envs)  # each episode's sum of rewards so far
+        with self.device:  # the batch changes in place, so that a graph sees each rollout
+            self.batch = Batch(torch.zeros(rows, row_size), torch.zeros(rows, parts), *torch.zeros(3, rows))
+
+    def add(self, transition: Transition) -> None:
+        for column, values in zip(self.steps, transition, strict=True):
+            column[self.filled] = values
+        self.filled += 1
+
+    @torch.no_grad()
+    def drain(self, agent: Agent) -> Batch:
+        """Empty a full rollout into the running statistics and the batch."""
+        args, net, t = agent.args, agent.online, Transition(*(column[self.lost :] for column in self.steps))
+        obs, action, next_obs = (torch.from_numpy(x).flatten(0, 1).to(agent.device) for x in (*t[:2], t.next_obs))
+        log_prob = net(obs, action)[0]  # under the statistics that chose the actions
+        if isinstance(net.normalizer, Normalizer):
+            net.normalizer.observe(obs[:, : net.obs_size])
+        value, next_value = (net.critic(net.inputs(x)).cpu().numpy().reshape(t.reward.shape) for x in (obs, next_obs))
+        reward = self.scaled_rewards(agent, t) if args.normalize_reward else t.reward
+        advantage = gae(reward, value, next_value, t.terminated > 0, t.truncated > 0, args.gamma, args.gae_lambda)
+        columns = obs, action, log_prob, torch.from_numpy(value).flatten(), torch.from_numpy(advantage).flatten()
+        for column, values in zip(self.batch, columns, strict=True):
+            column.copy_(values[torch.arange(len(column)) % len(values)])  # repeats stand in for lost steps
+        self.filled = self.lost = 0
+        return self.batch
+
+    def scaled_rewards(self, agent: Agent, t: Transition) -> np.ndarray:
+        sums, going_on = np.zeros_like(t.reward), t.terminated + t.truncated == 0
+        for i, reward in enumerate(t.reward):
+            sums[i] = agent.args.gamma * self.discounted + reward
+            self.discounted = sums[i] * going_on[i]
+        agent.returns.observe(torch.from_numpy(sums).view(-1, 1).to(agent.device))
+        return (t.reward / np.sqrt(agent.returns.variance.cpu().numpy() + 1e-8)).clip(-10, 10)
+
+    def state_dict(self) -> dict[str, Any]:
+        steps = [torch.tensor(column[: self.filled]) for column in self.steps]
+        return {"steps": steps, "lost": self.lost, "discounted": self.discounted.tolist()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.filled, self.lost = len(state["steps"][0]), state["lost"]
+        for column, saved in zip(self.steps, state["steps"], strict=True):
+            column[: self.filled] = saved.numpy()
+        if self.filled:
+            self.discounted = np.array(state["discounted"])
+            self.steps.truncated[self.filled - 1] = True  # a resumed run starts new episodes
+
+
+# ---- Environment ----
+class Transition(NamedTuple):
+    obs: np.ndarray  # [E, F]
+    action: np.ndarray  # [E, D], as the policy drew it
+    reward: np.ndarray
+    next_obs: np.ndarray  # the true successor, also where the environment was then reset
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+def make_control_task(args: Args, masked: bool = False, **kwargs: Any) -> Checked:
+    """One environment. Add your own wrappers here, before `Checked`."""
+    env = gym.make(args.env_id, **args.env_kwargs | kwargs)
+    continuous = isinstance(space := env.action_space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)
+    if not continuous and not isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        raise UsageError(f"{args.env_id} has the actions {space}; give it a Box of floats, Discrete or MultiDiscrete")
+    list(leaves(env.observation_space, env.observation_space))  # raises at a part that cannot be flattened
+    return Checked(env, args.action_masks and not continuous, masked)
+
+
+class Checked(gym.Wrapper):
+    """Stops at what would spoil the run. Drops `info`, whose values may not stack, but keeps the `legal` actions."""
+
+    def __init__(self, env: gym.Env, action_masks: bool = False, masked: bool = False):
+        super().__init__(env)
+        self.honours_masks, self.masked, self.mask, self.legal = action_masks, masked, None, np.ones(0, np.int8)
+
+    def reset(self, **options: Any) -> Any:
+        obs, info = self.env.reset(**options)
+        self.read_mask(info, ended=False)
+        return conform(self.observation_space, obs), {}
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if not np.isfinite(np.float32(reward := np.asarray(reward).item())):
+            raise UsageError(f"the reward is not finite: {reward}")
+        self.read_mask(info, ended=terminated or truncated)
+        if self.mask is not None and not self.masked:
+            raise UsageError("the task has an action mask now, but had none at its first reset; give one there too")
+        return conform(self.observation_space, obs), reward, terminated, truncated, {}
+
+    def read_mask(self, info: dict[str, Any], ended: bool) -> None:
+        self.mask = info.get("action_mask") if self.honours_masks else None
+        if self.mask is None and self.honours_masks and self.has_wrapper_attr("action_masks"):
+            self.mask = self.get_wrapper_attr("action_masks")()
+        if self.masked:
+            self.legal = legal_actions(self.action_space, self.mask, ended)
+
+
+def legal_actions(space: Any, mask: Any, ended: bool = False) -> np.ndarray:
+    """1 for each choice that `mask` allows, part after part. Without a mask, or at the episode's end, all are legal."""
+    sizes = choices(space)
+    if mask is None or ended:
+        return np.ones(sum(sizes), np.int8)
+    mask = np.concatenate(mask, axis=None) if isinstance(mask, tuple | list) else np.ravel(mask)
+    legal = conform(gym.spaces.MultiBinary(sum(sizes)), mask, "action mask")
+    if not all(part.any() for part in np.split(legal, np.cumsum(sizes)[:-1])):
+        raise UsageError("the action mask allows nothing, but the episode has not ended")
+    return legal
+
+
+def choices(space: Any) -> list[int]:
+    return np.ravel(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec).tolist()
+
+
+def conform(space: Any, value: Any, name: str = "observation") -> Any:
+    """`value` in the shape and dtype of its space. It may overstep a Box, as in many tasks, but no category's range."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: conform(part, value[key], f"{name}.{key}") for key, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(conform(part, value[i], f"{name}.{i}") for i, part in enumerate(space))
+    with suppress(TypeError, ValueError):  # not numbers, or too few or too many
+        given = np.asarray(value).squeeze()
+        x = given.astype(space.dtype).reshape(space.shape)
+        intact = np.isfinite(x.astype(np.float32)).all() if x.dtype.kind == "f" else (x.squeeze() == given).all()
+        in_range = isinstance(space, gym.spaces.Box) or x in space
+        if intact and in_range and x.squeeze().shape == given.shape:
+            return x
+    raise UsageError(f"the {name} is not finite, or does not fit {space}: {value!r:.200}")
+
+
+def leaves(space: Any, value: Any, name: str = "observation") -> Iterator[tuple[str, Any, Any]]:
+    """The name, space and value of each array in an observation, however its Dicts and Tuples are nested."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
+            yield from leaves(part, value[key], f"{name}.{key}")
+    elif isinstance(space, gym.spaces.Box | gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
+        yield name, space, value
+    else:
+        raise UsageError(f"the {name} is {space}; only Box and discrete spaces work, alone or in Dicts and Tuples")
+
+
+class Environments:
+    """E environments that start their next episode as soon as one ends. Observations are rows, and actions too."""
+
+    def __init__(self, args: Args, eval_cap: int = 0):
+        """In evaluation, a task with no time limit of its own is cut at `eval_cap` steps."""
+        sys.path.append(os.getcwd())  # a module:Id may name a file in the working folder
+        try:
+            env: Any = make_control_task(args)
+        except (gym.error.Error, ModuleNotFoundError) as error:  # an unknown id, or a missing package
+            raise UsageError(error) from error
+        with env:
+            if env.honours_masks:
+                env.reset()  # only that shows whether it has masks
+        extra = all(map(util.find_spec, ["imageio", "imageio_ffmpeg", "pygame"]))
+        if args.capture_video and not (extra and "rgb_array" in env.metadata.get("render_modes", [])):
+            raise UsageError("--capture-video needs a task that renders, and `pip install imageio[ffmpeg] pygame-ce`")
+        self.cap = 0 if env.spec.max_episode_steps else eval_cap
+        options: Any = {"max_episode_steps": self.cap} if self.cap else {}
+        options |= {"render_mode": "rgb_array"} if eval_cap and args.capture_video else {}
+        self.space, self.actions, self.masked = env.observation_space, env.action_space, env.mask is not None
+        self.make = partial(make_control_task, args, self.masked, **options)
+        self.obs_size = gym.spaces.flatdim(self.space)
+        self.row_size = self.obs_size + self.masked * gym.spaces.flatdim(self.actions)
+        self.spaces = {"observations": str(self.space), "actions": str(self.actions)}
+        self.protocol = {"obs_size": self.obs_size, "actions": str(self.actions), "action_masks": self.masked}
+        if isinstance(self.actions, gym.spaces.Box):
+            low, high = self.actions.low.astype(float), self.actions.high.astype(float)
+            bounded = np.maximum(-low, high) < 1e30  # the largest float32 often stands for infinity
+            low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+            self.middle, self.reach = (low + high) / 2, (high - low) / 2
+
+    def row(self, obs: Any, legal: Any) -> np.ndarray:
+        numbers: Any = gym.spaces.flatten(self.space, obs)
+        return np.concatenate([numbers, legal], dtype=np.float32)
+
+    def encode(self, observation: Any, action_mask: Any = None) -> np.ndarray:
+        """One observation of the task, as a batch for the network."""
+        if self.masked and action_mask is None:
+            raise UsageError("this task has action masks: call policy(observation, action_mask)")
+        legal: Any = [] if action_mask is None else legal_actions(self.actions, action_mask)
+        return self.row(conform(self.space, observation), legal)[None]
+
+    def decode(self, action: np.ndarray) -> Any:
+        """For the task. In a Box, -1 and 1 stand for the bounds; a number that lacks one of them is not scaled."""
+        space = self.actions
+        if isinstance(space, gym.spaces.Box):
+            action = self.middle + self.reach * action.reshape(space.shape)
+            return action.clip(space.low, space.high).astype(space.dtype)
+        return (space.start + action.reshape(space.shape)).astype(space.dtype)
+
+    def start(self, seeds: np.ndarray) -> ExitStack:
+        with ExitStack() as opened:
+            self.tasks = [opened.enter_context(self.make()) for _ in seeds]
+            first = [task.reset(seed=seed)[0] for task, seed in zip(self.tasks, seeds.tolist(), strict=True)]
+            self.obs = np.array([self.row(obs, task.legal) for obs, task in zip(first, self.tasks, strict=True)])
+            self.scores, self.lengths = [0.0] * len(seeds), [0] * len(seeds)
+            self.vector = opened.pop_all()
+        return self.vector
+
+    def step(self, action: np.ndarray) -> tuple[Transition, list[tuple[int, float, int]]]:
+        """Also returns (environment, score, length) for each episode that ended."""
+        before, self.obs, results, episodes = self.obs, np.empty_like(self.obs), [], []
+        for i, task in enumerate(self.tasks):  # Gymnasium's vector environments cost as much as a MuJoCo step
+            obs, reward, terminated, truncated, _ = task.step(self.decode(action[i]))
+            self.obs[i] = next_obs = self.row(obs, task.legal)
+            results.append((reward, next_obs, terminated, truncated))
+            self.scores[i] += reward
+            self.lengths[i] += 1
+            if terminated or truncated:
+                episodes.append((i, self.scores[i], self.lengths[i]))
+                self.obs[i] = self.row(task.reset()[0], task.legal)
+                self.scores[i], self.lengths[i] = 0.0, 0
+        return Transition(before, action, *map(np.array, zip(*results, strict=True))), episodes
+
+
+def env_seeds(seed: int, step: int, count: int, evaluation: bool = False) -> np.ndarray:
+    """Hashed rather than seed + i, so that neighbouring runs, resumes and evaluations share no environment."""
+    return np.random.default_rng([seed, step, evaluation]).integers(2**31, size=count, dtype=np.int32)
+
+
+# ---- Run support: the machine, the run folder and the command line. No algorithm lies below. ----
+class UsageError(Exception):
+    """A mistake that the user can mend: `main` prints it as one line."""
+
+
+def set_up(args: Args) -> Args:
+    """Seed the generators, tune the CPU, and return `args` with what each `auto` means on this machine."""
+    device = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
+    precision = "fp32" if args.precision == "auto" else args.precision
+    try:
+        torch.ones(1, device=device).item()
+    except (RuntimeError, AssertionError) as error:
+        reason = re.split(r"\. |\n", str(error))[0]
+        raise UsageError(f"PyTorch cannot use {device} ({reason}); try --device cpu") from error
+    if device.startswith("cuda"):
+        torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured
+    elif args.cuda_graphs:
+        raise UsageError("no CUDA device is in use; give --no-cuda-graphs")
+    torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
+    torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(args.seed)
+    return replace(args, device=device, precision=precision, threads=torch.get_num_threads())
+
+
+def join_processes(args: Args) -> Args:
+    """Under torchrun, meet the other processes. Each has a GPU of its own, and all but the first another seed."""
+    if WORLD > 1:
+        if gpus := torch.cuda.device_count():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
+        atexit.register(dist.destroy_process_group)
+    return replace(args, seed=int(env_seeds(args.seed, 0, WORLD)[RANK])) if RANK else args
+
+
+def average(x: Tensor) -> Tensor:
+    """Over torchrun's processes, each of which must call this at the same point. No gradient passes between them."""
+    if WORLD > 1:
+        dist.all_reduce(x := x / WORLD)
+    return x
+
+
+def copy_first_process(agent: Agent) -> None:
+    for x in agent.online.state_dict().values() if WORLD > 1 else []:
+        dist.broadcast(x, 0)
+
+
+def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
+    if device.type == "cuda" and gib + 2 < torch.cuda.mem_get_info(device)[0] / 2**30:
+        return device
+    if os.name == "posix" and gib + 1 > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30):
+        raise UsageError(f"the buffer needs {gib:.1f} GiB and the memory is {memory:.1f} GiB; {cure}")
+    return torch.device("cpu")
+
+
+def upload(arrays: dict[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
+    """To a GPU, all go in one copy from pinned memory, which does not wait for it."""
+    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # so that each is aligned in the block
+    tensors = {name: torch.from_numpy(arrays[name]) for name in names}
+    if device.type == "cpu":
+        return tensors
+    sizes = [x.nbytes for x in tensors.values()]
+    block = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=True)
+    np.concatenate([arrays[name].ravel().view(np.uint8) for name in names], out=block.numpy())
+    parts = block.to(device, non_blocking=True).split(sizes)
+    return {name: part.view(x.dtype).view(x.shape) for (name, x), part in zip(tensors.items(), parts, strict=True)}
+
+
+def with_graphs(learn: Callable, agent: Any, buffer: Any) -> Callable:
+    """With --cuda-graphs, capture acting and `learn`. If the buffer is in main memory, only the update can be."""
+    learn = partial(learn, agent.args, agent, buffer)
+    if agent.args.cuda_graphs:
+        torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
+        agent.act = graphed(agent.act)
+        if buffer.device.type == "cuda":
+            return graphed(learn)
+        agent.update = graphed(agent.update)
+    return learn
+
+
+def graphed(function: Callable) -> Callable:
+    """After three plain calls with the same shapes and Python values, the GPU replays their work without Python."""
+    calls, graphs, pool = defaultdict[str, int](int), {}, torch.cuda.graph_pool_handle()
+
+    def replay(*inputs: Any) -> Any:
+        key = repr(tree_map_only(Tensor, Tensor.size, inputs))
+        calls[key] += 1
+        if calls[key] <= 3:
+            return function(*tree_map_only(Tensor, torch.clone, inputs))  # the layout that the capture will get
+        if key not in graphs:
+            fixed = tree_map_only(Tensor, torch.clone, inputs)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, torch.cuda.current_stream()):
+                graphs[key] = graph, fixed, function(*fixed)
+        graph, fixed, result = graphs[key]
+        for old, new in zip(tree_leaves(fixed), tree_leaves(inputs), strict=True):
+            if isinstance(old, Tensor):
+                old.copy_(new)
+        graph.replay()
+        return tree_map_only(Tensor, torch.clone, result)
+
+    return replay
+
+
+class Run:
+    """The run folder, the counters, the clock and the stop signals. If `exits` closes early, it saves everything."""
+
+    def __init__(self, args: Args, envs: Environments, agent: Agent, buffer: Any, exits: ExitStack):
+        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}")
+        self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
+        self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
+        self.id, self.planned, self.seconds = uuid.uuid4().hex, args.total_timesteps, 0.0
+        self.step = self.updates = self.longest = 0  # `longest` is an episode's length
+        self.learned = self.evaluated = self.refill_step = 0  # the last step learnt from, evaluated, and not stored
+        self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
+        self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
+        self.marks = deque[tuple[str, Any]](maxlen=30_000)
+        if args.track and not util.find_spec("wandb"):
+            raise UsageError("--track needs `pip install wandb`")
+        self.ended = list[tuple[int, float, int]]()  # episodes that wait to be reported
+        lock: Any = nullcontext() if RANK else filelock.FileLock(self.dir / ".lock", blocking=False)
+        if args.resume:
+            exits.enter_context(lock)
+            self.restore()
+        elif args.init_from is not None and RANK == 0:
+            init_from(agent, Path(args.init_from))
+        exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+        if RANK == 0:
+            self.open_folder(lock, exits)
+        else:  # a resume has brought the first process's generators
+            self.rng = np.random.default_rng([args.seed, self.step])
+            torch.manual_seed(self.rng.integers(2**31))
+        copy_first_process(agent)
+        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
+        with suppress(ValueError):  # only the main thread can have handlers
+            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
+                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
+        exits.push(self.suspend)
+        self.clock = time.perf_counter()
+        self.began = self.reported = self.logged = self.step
+
+    def open_folder(self, lock: Any, exits: ExitStack) -> None:
+        args, envs, agent, buffer = self.args, self.envs, self.agent, self.buffer
+        if not args.resume and any(self.dir.glob("[!.]*")):
+            raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
+        exits.enter_context(lock)  # a resume has it already; a new run gets a folder only once its task has started
+        if args.track:
+            options = {"project": args.wandb_project_name, "name": str(self.dir), "config": asdict(args)}
+            tracked = import_module("wandb").init(id=self.id, resume="allow", sync_tensorboard=True, **options)
+            exits.push(lambda _, error, __: tracked.finish(int(isinstance(error, Exception))))  # a stop is no failure
+
+        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
+        for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
+            try:
+                self.rewrite(table, ["step", "seconds", *columns])
+            except (ValueError, KeyError) as error:
+                raise UsageError(f"{self.dir / table}.csv is damaged ({error}); mend it, or move it away") from error
+        self.checkpoint()  # on a resume too, which may bring a new length
+        machine = {"device": agent.args.device, "precision": agent.args.precision, "threads": agent.args.threads}
+        libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
+        versions = {name: sys.modules[name].__version__ for name in libraries}
+        config = {"settings": asdict(args), "protocol": envs.protocol, "machine": machine, "versions": versions}
+        for name, text in {"config.json": json.dumps(config, indent=2).encode(), "script.py": SOURCE}.items():
+            if (self.dir / name).exists() and not (first := self.dir / name.replace(".", ".first.")).exists():
+                (self.dir / name).rename(first)
+            with atomic(self.dir / name, "wb") as file:
+                file.write(text)
+        print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}")
+        self.board = exits.enter_context(SummaryWriter(self.dir, purge_step=self.step + 1))
+        self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=self.step, disable=None, delay=1))
+
+    def note_signal(self, number: int, _: object) -> None:
+        self.signals.append(number)  # so that the loop stops where its state is whole
+        if self.signals.count(signal.SIGINT) >= 3:  # unless a step hangs
+            raise KeyboardInterrupt
+
+    def stop_if_signalled(self) -> None:
+        if self.signals:
+            sys.exit(128 + self.signals[0])
+
+    def finished(self) -> bool:
+        target = self.args.target_return
+        reached = target is not None and len(self.returns) == 10 and sum(self.returns) / 10 >= target
+        return reached or self.step >= self.args.total_timesteps
+
+    def lap(self, phase: str) -> None:
+        previous, self.clock = self.clock, time.perf_counter()
+        self.spent[phase] += self.clock - previous
+        self.seconds += self.clock - previous
+        if self.agent.device.type == "cuda":  # the host runs ahead of a GPU, where a phase ends at this mark
+            self.marks.append((phase, torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))))
+
+    def record_update(self, metrics: dict[str, Any]) -> None:
+        self.updates += 1
+        for name, value in metrics.items():  # summed on the device, so that nothing waits for it
+            self.totals[name] += torch.as_tensor(value).detach().float().mean()
+            self.counts[name] += 1
+
+    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
+        """Under torchrun, the processes pool their episodes and stop signals after each rollout."""
+        first = self.step - (WORLD - RANK) * self.args.num_envs + 1  # the step that environment 0 took
+        self.ended += [(first + i, score, length) for i, score, length in episodes]
+        pooled = [(self.ended, self.signals)] * WORLD
+        if WORLD > 1:
+            if self.buffer.filled and self.step < self.args.total_timesteps:
+                return
+            dist.all_gather_object(pooled, pooled[0])
+        episodes, self.ended = sorted(episode for ended, _ in pooled for episode in ended), []
+        if RANK == 0:
+            self.report(episodes, schedules)
+        else:
+            self.returns = [*self.returns, *(score for _, score, _ in episodes)][-10:]
+        for _, signals in pooled:
+            if signals:
+                sys.exit(128 + signals[0])
+
+    def report(self, episodes: list[tuple[int, float, int]], schedules: dict[str, Any]) -> None:
+        """Log, evaluate and save, as far as these have fallen due. An episode is its last step, score and length."""
+        args, steps, self.reported = self.args, self.step - self.reported, self.step
+        if self.step == self.began + steps:  # only now is an earlier result out of date
+            (self.dir / "result.json").unlink(missing_ok=True)
+        self.bar.update(steps)
+        for step, score, length in episodes:
+            self.write("episodes", step, {"charts/episodic_return": score, "charts/episodic_length": length})
+            self.returns, self.longest = [*self.returns[-9:], score], max(self.longest, length)
+            self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
+        if self.step % args.log_frequency < steps or self.finished():
+            self.log(schedules)
+        due = args.eval_frequency and self.step // args.eval_frequency > self.evaluated // args.eval_frequency
+        if due and args.eval_episodes:
+            self.write("evaluations", self.step, {"eval/eval_mean": self.judge()["eval_mean"]})
+            self.clock, self.evaluated = time.perf_counter(), self.step
+            self.marks.clear()
+        if self.step % args.checkpoint_frequency < steps or self.finished():
+            self.checkpoint()
+
+    def judge(self) -> dict[str, Any]:
+        scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+        best = load(self.dir / "best.pt")["eval_mean"] if (self.dir / "best.pt").exists() else -np.inf
+        if self.args.eval_frequency and scores["eval_mean"] >= best:
+            self.checkpoint("best.pt", eval_mean=scores["eval_mean"])
+        return scores
+
+    def log(self, schedules: dict[str, Any]) -> None:
+        self.check_finite()
+        speed = (self.step - self.logged) / (sum(self.spent.values()) or np.nan)  # a coarse clock may not have moved
+        if self.marks:
+            self.spent.clear()
+            for (_, start), (phase, end) in pairwise(self.marks):
+                self.spent[phase] += start.elapsed_time(end)
+            self.marks.clear()
+        charts = {"updates": self.updates, "SPS": speed} | schedules
+        scalars = {f"charts/{name}": x.item() if isinstance(x, Tensor) else x for name, x in charts.items()}
+        scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
+        spent = sum(self.spent.values()) or np.nan
+        scalars |= {f"time/{x}_share": self.spent[x] / spent for x in ("env", "act", "learn")}
+        self.write("progress", self.step, scalars)
+        if self.bar.disable and self.returns:  # there is no terminal for the bar
+            print(f"step {self.step}, {speed:.0f} steps/s, return {np.mean(self.returns):.1f}", flush=True)
+        self.totals, self.counts, self.spent = (defaultdict(int) for _ in range(3))
+        self.logged = self.step
+
+    def write(self, table: str, step: int, scalars: dict[str, float]) -> None:
+        row = {"step": step, "seconds": round(self.seconds, 3)}
+        for tag, value in scalars.items():
+            self.board.add_scalar(tag, value, step)
+            row[re.sub(r"^\w+/(episodic_)?", "", tag)] = value
+        if row.keys() - self.columns[table]:
+            self.rewrite(table, list(row))
+        with (self.dir / f"{table}.csv").open("a") as file:
+            print(*(row.get(name, "nan") for name in self.columns[table]), sep=",", file=file)
+
+    def rewrite(self, table: str, columns: list[str]) -> None:
+        """Give a CSV file the columns that it lacks, and drop what a killed run logged after its last checkpoint."""
+        (path := self.dir / f"{table}.csv").touch()
+        old = csv.DictReader(path.read_text("utf-8-sig").strip().splitlines())
+        self.columns[table] = list(dict.fromkeys([*columns, *(old.fieldnames or [])]))
+        with atomic(path, "w") as file:
+            new = csv.DictWriter(file, self.columns[table], restval="nan", lineterminator="\n")
+            new.writeheader()
+            new.writerows(row for row in old if None not in row.values() and float(row["step"] or "nan") <= self.step)
+
+    def check_finite(self) -> None:
+        losses = [total for name, total in self.totals.items() if name.endswith("loss")]
+        if not all(x.isfinite().all() for x in (*losses, *self.agent.online.parameters())):
+            raise UsageError(f"the loss is not finite by step {self.step}; check the task, or lower --learning-rate")
+
+    def checkpoint(self, name: str = "checkpoint.pt", **notes: Any) -> None:
+        self.check_finite()
+        counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
+        counters |= {"evaluated": self.evaluated, "refill_step": self.refill_step, "longest": self.longest}
+        state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
+        state["counters"] = counters | {"id": self.id, "seconds": self.seconds, "returns": self.returns}
+        state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
+        with atomic(self.dir / name, "wb") as file:
+            torch.save(FORMAT | state | notes, file)
+
+    def suspend(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind and RANK == 0:
+            self.checkpoint()
+            with atomic(self.dir / "replay.pt", "wb") as file:
+                torch.save(FORMAT | {"id": self.id, "step": self.step} | self.buffer.state_dict(), file)
+            print(f"Saved at step {self.step}. Continue with --resume {shlex.quote(str(self.dir))}")
+
+    def restore(self) -> None:
+        saved = load_agent(self.args, self.envs, self.agent, self.dir)
+        vars(self).update(saved["counters"])
+        if self.args.total_timesteps < min(self.step - self.args.num_envs + 1, saved["settings"]["total_timesteps"]):
+            raise UsageError(f"--total-timesteps must be at least the {self.step} steps done")
+        torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
+        torch.set_rng_state(saved["generators"]["torch"])
+        self.rng.bit_generator.state = saved["generators"]["numpy"]
+        replay = {}
+        if (path := self.dir / "replay.pt").exists():
+            replay = load(path, replay=True)
+            if replay["id"] != self.id or replay["step"] > self.step:
+                raise UsageError(f"{path} is from another run; move it away")
+            self.buffer.load_state_dict(replay)
+        if replay.get("step") != self.step:
+            self.refill_step = self.step
+            if not self.finished():
+                print(f"No saved replay of step {self.step}: updates wait for fresh steps, and are then made up.")
+
+    def finish(self) -> dict[str, Any]:
+        self.envs.vector.close()  # some tasks allow only one open instance
+        if RANK:
+            sys.exit()
+        result = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
+        scores: dict[str, Any] = {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
+        if self.args.eval_episodes:
+            scores |= self.judge()
+        with atomic(self.dir / "result.json", "w") as file:
+            print(json.dumps(result | scores, indent=2), file=file)
+        (self.dir / "replay.pt").unlink(missing_ok=True)
+        return result | scores
+
+
+@contextmanager
+def atomic(path: Path, mode: str) -> Iterator[Any]:
+    with path.with_name("saving.partial").open(mode) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    path.with_name("saving.partial").replace(path)  # until this line the previous file stays whole
+
+
+def load(path: Path, replay: bool = False) -> dict[str, Any]:
+    path = path / "checkpoint.pt" if path.is_dir() or not path.suffix else path
+    try:
+        state = torch.load(path, map_location="cpu", mmap=replay)
+        algorithm, version = state["algorithm"], state["format_version"]
+    except Exception as error:
+        raise UsageError(f"{path} is missing, damaged or not from one of these scripts") from error
+    if algorithm != Args.algorithm or version > FORMAT["format_version"]:
+        raise UsageError(f"{path} is from {algorithm}, in format {version}; open it with the script that wrote it")
+    if version < FORMAT["format_version"]:
+        folder = shlex.quote(str(path.parent))
+        raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {folder}")
+    if not replay and "agent" not in state:
+        raise UsageError(f"{path} holds no agent")
+    return state
+
+
+def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
+    """Give `agent` its saved state, and return the whole checkpoint."""
+    saved = load(path)
+    for name, space in saved["spaces"].items():
+        if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
+            raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
+    agent.load_state_dict(saved["agent"])
+    return saved
+
+
+def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
+    counters = load_agent(args, envs, agent, path)["counters"]
+    return evaluate(args, agent, path if path.is_dir() else path.parent, counters["step"], counters["longest"])
+
+
+def init_from(agent: Agent, path: Path) -> None:
+    """Give `agent` each layer of a saved one that has the same name and shapes. The optimiser stays fresh."""
+    saved = load(path)
+    own, theirs = tensors_of(agent.state_dict()), tensors_of(saved["agent"])
+    layer = {name: re.sub(r"\.(weight\w*|bias\w*|count|mean|variance)$", "", name) for name in own | theirs}
+    fresh = {layer[name] for name in own if name not in theirs or theirs[name].shape != own[name].shape}
+    for name in own:
+        if layer[name] not in fresh:
+            own[name].copy_(theirs[name])
+    for title, layers in {"left fresh": fresh, "had no place for": {layer[x] for x in theirs.keys() - own}}.items():
+        names = sorted(name.removeprefix("online.") for name in layers if not name.startswith("target."))
+        print(f"--init-from {title}: {', '.join(names) or 'nothing'}")
+
+
+def tensors_of(state: dict[str, Any]) -> dict[str, Tensor]:
+    parts = state.keys() & {"online", "target", "normalizer"}
+    return {f"{part}.{name}": x for part in parts for name, x in state[part].items()}
+
+
+def load_policy(run_dir: str | Path) -> Policy:
+    """The agent of a run folder, or of its best.pt, on the CPU. It opens the task once, to learn its spaces."""
+    args = parse_args([f"--evaluate={run_dir}"])
+    envs = Environments(args)
+    agent = Agent(args, envs.obs_size, envs.actions, torch.device("cpu"))
+    load_agent(args, envs, agent, Path(run_dir))
+    return Policy(agent, envs)
+
+
+@dataclass
+class Policy:
+    """Plays one environment: call it with each observation for the likeliest action. It has no use for the reward."""
+
+    agent: Agent
+    envs: Environments
+
+    def reset(self) -> None:
+        """Start an episode. This agent has nothing to forget."""
+
+    def __call__(self, observation: Any, action_mask: Any = None, reward: float | None = None) -> Any:
+        return self.envs.decode(self.agent.play(self.envs.encode(observation, action_mask))[0])
+
+
+def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
+    def parse(words: list[str]) -> Any:
+        if not np.isfinite(value := float(words[0])) or kind(value) != value or not holds(value):
+            raise ValueError(f"{words[0]} is not {rule}")
+        return kind(value)  # so that 1e6 is a whole number
+
+    return Spec(1, kind.__name__.upper(), parse, lambda x: isinstance(x, int | float), lambda x: [str(x)])
+
+
+FORMAT: dict[str, Any] = {"algorithm": Args.algorithm, "format_version": 2}
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets them
+SOURCE, CORES = Path(__file__).read_bytes(), torch.get_num_threads()
+Spec = tyro.constructors.PrimitiveConstructorSpec
+Size = Annotated[int, number(int, "a whole number above 0", lambda x: x > 0)]
+Count = Annotated[int, number(int, "a whole number, 0 or more", lambda x: x >= 0)]
+Real = Annotated[float, number(float, "a finite number", lambda x: True)]
+Positive = Annotated[float, number(float, "a number above 0", lambda x: x > 0)]
+Amount = Annotated[float, number(float, "a number, 0 or more", lambda x: x >= 0)]
+Share = Annotated[float, number(float, "between 0 and 1", lambda x: 0 <= x <= 1)]
+Json = Annotated[Any, Spec(1, "JSON", lambda x: dict(json.loads(x[0])), lambda _: True, lambda x: [json.dumps(x)])]
+T = TypeVar("T")
+Free = Annotated[T, "resume", "evaluate"]
+EvalFree = Annotated[T, "evaluate"]
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    """Flags override the preset or, with --resume and --evaluate, the saved settings."""
+    args, _ = tyro.cli(Args, args=argv, add_help=False, return_unknown_args=True)
+    if "" in (folders := [args.run_dir, args.resume, args.evaluate]) or folders.count(None) < 2:
+        raise UsageError("give only one of --run-dir, --resume and --evaluate, and name a folder")
+    if not (folder := args.resume or args.evaluate):
+        return tyro.cli(Args, args=argv, default=PRESETS[args.preset])
+    if args.resume and Path(folder).is_file():
+        raise UsageError("--resume takes a run's folder; --init-from starts a new run from a file")
+    settings = load(Path(folder))["settings"] | {"run_dir": None, "resume": None}
+    if unknown := settings.keys() - asdict(args):
+        script = Path(folder).with_name("script.py") if Path(folder).is_file() else Path(folder, "script.py")
+        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {script}")
+    if args.evaluate:
+        settings |= {"device": "auto", "cuda_graphs": False, "capture_video": False}
+        settings["eval_episodes"] = settings["eval_episodes"] or Args.eval_episodes
+    args, hints = tyro.cli(Args, args=argv, default=Args(**settings)), get_type_hints(Args, include_extras=True)
+    args = replace(args, env_kwargs=settings["env_kwargs"] | args.env_kwargs)
+    for name, value in asdict(Args(**settings)).items():
+        if asdict(args)[name] != value and ("resume" if args.resume else "evaluate") not in get_args(hints[name]):
+            raise UsageError(f"--{name.replace('_', '-')} cannot change: the run in {folder} has {value}")
+    return args
+
+
+def main() -> None:
+    try:
+        print(json.dumps(train(parse_args())))
+    except (UsageError, filelock.Timeout) as error:
+        sys.exit(f"error: {error}".replace("\n", " "))
+
+
+if __name__ == "__main__":
+    main()

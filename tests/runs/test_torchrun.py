@@ -1,0 +1,42 @@
+"""Both PPO scripts in two gloo processes."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import two_processes
+from helpers import ROOT, checkpoint, column
+
+
+def test_two_processes_stay_equal_stop_together_and_update_as_one_on_the_joined_batch():
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    env = os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}:{ROOT / 'algos'}"}
+    done = subprocess.run([*command, two_processes.__file__], env=env, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Saved at step 48") == 2  # once for each script, at the end of the rollout under way
+    for script, length in ((two_processes.ppo_control, 7), (two_processes.ppo_atari, 5)):
+        name = script.__name__
+        first, second = (torch.load(f"{rank}.pt")[name] for rank in (0, 1))
+        for part, step in {"stopped": 48, "resumed": 104}.items():
+            one, other = first[part], second[part]
+            assert one["step"] == other["step"] == step and other["saves"] == 0 and one["draw"] != other["draw"]
+            assert not any(torch.equal(*pair) for pair in zip(one["obs"], other["obs"], strict=True))
+            for key in one["agent"].keys() - {"optimizer"}:
+                torch.testing.assert_close(one["agent"][key], other["agent"][key], rtol=0, atol=0)
+        assert first["stopped"]["status"] == second["stopped"]["status"] == 143 and first["stopped"]["saves"] == 3
+        torch.testing.assert_close(checkpoint(name)["agent"]["online"], second["resumed"]["agent"]["online"])
+        assert checkpoint(name)["agent"]["online"].get("normalizer.count", 96) == 96
+        ends = [*range(4 * length, 49, 4 * length), *range(48 + 4 * length, 105, 4 * length)]
+        assert column(name, "episodes", "step") == [end - i for end in ends for i in (3, 2, 1, 0)]
+        assert column(name, "progress", "step") == [48, 80, 104]
+        with open(f"{name}/result.json") as file:
+            assert json.load(file)["steps"] == 104
+
+        joined = two_processes.one_update(script, slice(12))
+        for process in (first, second):
+            torch.testing.assert_close(process["update"], joined)
+        with pytest.raises(AssertionError):
+            torch.testing.assert_close(two_processes.one_update(script, slice(6))[1], joined[1])
