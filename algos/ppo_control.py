@@ -107,8 +107,8 @@ class Args:
 PRESETS = {
     "reference": Args(),
     "fast": Args(
-        preset="fast", total_timesteps=100_000, learning_rate=2e-3, gamma=0.98, gae_lambda=0.9, num_envs=8,
-        num_steps=64, num_minibatches=2,
+        preset="fast", total_timesteps=100_000, learning_rate=1e-3, gamma=0.98, gae_lambda=0.8, ent_coef=0.01,
+        hidden_sizes=(128, 128), num_envs=8, num_steps=64, num_minibatches=2,
     ),
 }  # fmt: skip
 
