@@ -491,8 +491,8 @@ class Environments:
         self.protocol = {"obs_size": self.obs_size, "actions": str(env.unwrapped.action_space)}
         self.spaces = self.protocol | {"observations": str(env.unwrapped.observation_space)}
 
-    def encode(self, observation: Any) -> np.ndarray:
-        """One observation of the task, as a batch for the network."""
+    def encode(self, observation: Any, action_mask: None = None) -> np.ndarray:
+        """One observation of the task, as a batch for the network. A Box of actions has no mask."""
         return np.array([gym.spaces.flatten(self.space, conform(self.space, observation))], np.float32)
 
     def start(self, seeds: np.ndarray) -> closing:
@@ -655,7 +655,7 @@ class Run:
                 (self.dir / name).rename(first)
             with atomic(self.dir / name, "wb") as file:
                 file.write(text)
-        print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}")
+        print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}. Task: {envs.protocol}")
         self.board = exits.enter_context(SummaryWriter(self.dir, purge_step=self.step + 1))
         self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=self.step, disable=None, delay=1))
 
@@ -796,7 +796,7 @@ class Run:
         if replay.get("step") != self.step:
             self.refill_step = self.step
             if not self.finished():
-                print(f"No saved replay of step {self.step}: updates wait for fresh steps, and are then made up.")
+                print(f"No saved replay of step {self.step}: learning waits for fresh steps.")
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
@@ -889,7 +889,7 @@ class Policy:
     def reset(self) -> None:
         """Start an episode. This agent has nothing to forget."""
 
-    def __call__(self, observation: Any, action_mask: Any = None, reward: float | None = None) -> Any:
+    def __call__(self, observation: Any, action_mask: Any = None, *, reward: float | None = None) -> Any:
         return rescale(self.envs.actions, self.agent.policy()(self.envs.encode(observation))[0])
 
 

@@ -503,7 +503,7 @@ class Flat(gym.ObservationWrapper):
         space: Any = env.observation_space
         bytewise = isinstance(space, gym.spaces.MultiBinary) or space.dtype in (np.uint8, bool)
         axes = len(space.shape) if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary) else 0
-        is_image = images and (axes == 3 or (axes == 2 and bytewise))
+        is_image = images and (axes in (3, 4) or (axes == 2 and bytewise))
         self.checked, self.image = env, channels_first(np.empty(space.shape)).shape if is_image else ()
         high = float(np.max(getattr(space, "high", 1)))
         self.white = high if 0 < high < 2**16 else 1  # the value of the brightest pixel
@@ -521,9 +521,13 @@ class Flat(gym.ObservationWrapper):
 
 
 def channels_first(image: np.ndarray) -> np.ndarray:
-    """They already are if the first axis is shorter than the last, and differs from the second."""
-    first, second, last = np.atleast_3d(image).shape
-    return image if first < last and first != second else np.atleast_3d(image).transpose(2, 0, 1)
+    """Two equal axes next to each other are the sides. Otherwise the shorter end holds the channels."""
+    if image.ndim == 2:
+        return image[None]
+    if image.ndim == 4:  # a stack of frames
+        return np.concatenate([channels_first(frame) for frame in image])
+    first, second, last = image.shape
+    return image if first != second and (second == last or first < last) else image.transpose(2, 0, 1)
 
 
 def fit_convs(convs: Sequence[tuple[int, int, int]], sides: np.ndarray) -> Iterator[tuple[int, Any, Any]]:
@@ -537,7 +541,10 @@ def fit_convs(convs: Sequence[tuple[int, int, int]], sides: np.ndarray) -> Itera
 
 
 class Checked(gym.Wrapper):
-    """Stops at what would spoil the run. Drops `info`, whose values may not stack, but keeps the `legal` actions."""
+    """Stops at what would spoil the run, and drops `info`, whose values may not stack.
+
+    `mask` is the task's action mask as it came. `legal` is the checked one, and is empty unless the task is `masked`.
+    """
 
     def __init__(self, env: gym.Env, action_masks: bool = False, masked: bool = False):
         super().__init__(env)
@@ -560,7 +567,8 @@ class Checked(gym.Wrapper):
     def read_mask(self, info: dict[str, Any], ended: bool) -> None:
         self.mask = info.get("action_mask") if self.honours_masks else None
         if self.mask is None and self.honours_masks and self.has_wrapper_attr("action_masks"):
-            self.mask = self.get_wrapper_attr("action_masks")()
+            self.mask = self.get_wrapper_attr("action_masks")
+            self.mask = self.mask() if callable(self.mask) else self.mask
         if self.masked:
             self.legal = legal_actions(self.action_space, self.mask, ended)
 
@@ -658,8 +666,8 @@ class Environments:
         if image and math.prod(image) == math.prod(self.obs_shape):  # unless a later wrapper has changed the row
             self.obs_shape, self.white = image, env.get_wrapper_attr("white")
             self.args = replace(self.args, convs=tuple(fit_convs(args.convs, np.array(image[1:]))))
-        self.protocol = {"obs_shape": self.obs_shape, "num_actions": self.num_actions, "atari": self.atari} | rules
-        self.protocol |= {"action_masks": True} if self.masked else {}
+        self.protocol = {"obs_shape": self.obs_shape, "num_actions": self.num_actions, "atari": self.atari}
+        self.protocol |= rules | {"action_masks": self.masked}
 
     def encode(self, observation: Any, action_mask: Any = None) -> np.ndarray:
         """One observation of the task, as a batch for the network."""
@@ -889,7 +897,7 @@ class Run:
                 (self.dir / name).rename(first)
             with atomic(self.dir / name, "wb") as file:
                 file.write(text)
-        print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}")
+        print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}. Task: {envs.protocol}")
         self.board = exits.enter_context(SummaryWriter(self.dir, purge_step=self.step + 1))
         self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=self.step, disable=None, delay=1))
 
@@ -1043,7 +1051,7 @@ class Run:
         if replay.get("step") != self.step:
             self.refill_step = self.step
             if not self.finished():
-                print(f"No saved replay of step {self.step}: updates wait for fresh steps, and are then made up.")
+                print(f"No saved replay of step {self.step}: learning waits for fresh steps.")
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
@@ -1140,7 +1148,7 @@ class Policy:
     def reset(self) -> None:
         """Start an episode. This agent has nothing to forget."""
 
-    def __call__(self, observation: Any, action_mask: Any = None, reward: float | None = None) -> Any:
+    def __call__(self, observation: Any, action_mask: Any = None, *, reward: float | None = None) -> Any:
         obs = torch.from_numpy(self.envs.encode(observation, action_mask))
         return int(self.envs.actions[int(self.agent.act(obs)[0].argmax())])
 

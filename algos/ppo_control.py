@@ -286,7 +286,8 @@ def gae(reward: Any, value: Any, next_value: Any, terminated: Any, truncated: An
 def standardize(advantage: Tensor) -> Tensor:
     """To mean 0 and sample deviation 1, over the rows of all processes."""
     centered = advantage - average(advantage.mean())
-    return centered / ((average(centered.square().sum()) / (len(advantage) - 1 / WORLD)).sqrt() + 1e-8)
+    variance = average(centered.square().sum()) * (WORLD / (WORLD * len(advantage) - 1))
+    return centered / (variance.sqrt() + 1e-8)
 
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
@@ -338,9 +339,9 @@ class Gaussian(nn.Module):
         return mean.addcmul(torch.randn_like(mean), self.log_std.exp()) if explore else mean
 
     def forward(self, mean: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        entropy = self.log_std.sum() + self.parts * math.log(2 * math.pi * math.e) / 2
+        log_peak = -self.parts * math.log(2 * math.pi) / 2 - self.log_std.sum()  # the log-density at the mean
         squares = ((action - mean) / self.log_std.exp()).square().sum(1)
-        return (self.parts - squares) / 2 - entropy, entropy
+        return log_peak - squares / 2, self.parts / 2 - log_peak
 
 
 class Categorical(nn.Module):
@@ -392,7 +393,8 @@ class Normalizer(nn.Module):
 
     def observe(self, x: Tensor) -> None:
         mean = x[0] + (x - x[0]).mean(0)  # exact for an input that is constant, which rounding would turn into noise
-        shift, share = average(mean - self.mean), WORLD * len(x) / self.count.add_(WORLD * len(x))
+        self.count.add_(WORLD * len(x))
+        shift, share = average(mean - self.mean), WORLD * len(x) / self.count
         self.variance.lerp_(average((x - self.mean - shift).square().mean(0)) + (1 - share) * shift**2, share)
         self.mean.add_(share * shift)
 
@@ -426,6 +428,9 @@ class Rollout:
     def drain(self, agent: Agent) -> Batch:
         """Empty a full rollout into the running statistics and the batch."""
         args, net, t = agent.args, agent.online, Transition(*(column[self.lost :] for column in self.steps))
+        self.filled = self.lost = 0
+        if (largest := max(np.abs(t.obs).max(), np.abs(t.reward).max())) > 1e15:  # its square would overflow
+            raise UsageError(f"an observation or a reward of {largest:.1e} is too large; clip it in the task")
         obs, action, next_obs = (torch.from_numpy(x).flatten(0, 1).to(agent.device) for x in (*t[:2], t.next_obs))
         log_prob = net(obs, action)[0]  # under the statistics that chose the actions
         if isinstance(net.normalizer, Normalizer):
@@ -436,7 +441,6 @@ class Rollout:
         columns = obs, action, log_prob, torch.from_numpy(value).flatten(), torch.from_numpy(advantage).flatten()
         for column, values in zip(self.batch, columns, strict=True):
             column.copy_(values[torch.arange(len(column)) % len(values)])  # repeats stand in for lost steps
-        self.filled = self.lost = 0
         return self.batch
 
     def scaled_rewards(self, agent: Agent, t: Transition) -> np.ndarray:
@@ -445,7 +449,8 @@ class Rollout:
             sums[i] = agent.args.gamma * self.discounted + reward
             self.discounted = sums[i] * going_on[i]
         agent.returns.observe(torch.from_numpy(sums).view(-1, 1).to(agent.device))
-        return (t.reward / np.sqrt(agent.returns.variance.cpu().numpy() + 1e-8)).clip(-10, 10)
+        least = (agent.returns.mean / 5) ** 2  # or rewards that are large and alike would all clip to the same number
+        return (t.reward / np.sqrt(agent.returns.variance.maximum(least).cpu().numpy() + 1e-8)).clip(-10, 10)
 
     def state_dict(self) -> dict[str, Any]:
         steps = [torch.tensor(column[: self.filled]) for column in self.steps]
@@ -481,7 +486,10 @@ def make_control_task(args: Args, masked: bool = False, **kwargs: Any) -> Checke
 
 
 class Checked(gym.Wrapper):
-    """Stops at what would spoil the run. Drops `info`, whose values may not stack, but keeps the `legal` actions."""
+    """Stops at what would spoil the run, and drops `info`, whose values may not stack.
+
+    `mask` is the task's action mask as it came. `legal` is the checked one, and is empty unless the task is `masked`.
+    """
 
     def __init__(self, env: gym.Env, action_masks: bool = False, masked: bool = False):
         super().__init__(env)
@@ -504,7 +512,8 @@ class Checked(gym.Wrapper):
     def read_mask(self, info: dict[str, Any], ended: bool) -> None:
         self.mask = info.get("action_mask") if self.honours_masks else None
         if self.mask is None and self.honours_masks and self.has_wrapper_attr("action_masks"):
-            self.mask = self.get_wrapper_attr("action_masks")()
+            self.mask = self.get_wrapper_attr("action_masks")
+            self.mask = self.mask() if callable(self.mask) else self.mask
         if self.masked:
             self.legal = legal_actions(self.action_space, self.mask, ended)
 
@@ -514,8 +523,7 @@ def legal_actions(space: Any, mask: Any, ended: bool = False) -> np.ndarray:
     sizes = choices(space)
     if mask is None or ended:
         return np.ones(sum(sizes), np.int8)
-    mask = np.concatenate(mask, axis=None) if isinstance(mask, tuple | list) else np.ravel(mask)
-    legal = conform(gym.spaces.MultiBinary(sum(sizes)), mask, "action mask")
+    legal = conform(gym.spaces.MultiBinary(sum(sizes)), np.concatenate(tree_leaves(mask), axis=None), "action mask")
     if not all(part.any() for part in np.split(legal, np.cumsum(sizes)[:-1])):
         raise UsageError("the action mask allows nothing, but the episode has not ended")
     return legal
@@ -798,7 +806,7 @@ class Run:
                 (self.dir / name).rename(first)
             with atomic(self.dir / name, "wb") as file:
                 file.write(text)
-        print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}")
+        print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}. Task: {envs.protocol}")
         self.board = exits.enter_context(SummaryWriter(self.dir, purge_step=self.step + 1))
         self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=self.step, disable=None, delay=1))
 
@@ -952,7 +960,7 @@ class Run:
         if replay.get("step") != self.step:
             self.refill_step = self.step
             if not self.finished():
-                print(f"No saved replay of step {self.step}: updates wait for fresh steps, and are then made up.")
+                print(f"No saved replay of step {self.step}: learning waits for fresh steps.")
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
@@ -1047,7 +1055,7 @@ class Policy:
     def reset(self) -> None:
         """Start an episode. This agent has nothing to forget."""
 
-    def __call__(self, observation: Any, action_mask: Any = None, reward: float | None = None) -> Any:
+    def __call__(self, observation: Any, action_mask: Any = None, *, reward: float | None = None) -> Any:
         return self.envs.decode(self.agent.play(self.envs.encode(observation, action_mask))[0])
 
 

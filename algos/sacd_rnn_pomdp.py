@@ -659,7 +659,10 @@ class DelayedCatch(gym.Env):
 
 
 class Checked(gym.Wrapper):
-    """Stops at what would spoil the run. Drops `info`, whose values may not stack, but keeps the `legal` actions."""
+    """Stops at what would spoil the run, and drops `info`, whose values may not stack.
+
+    `mask` is the task's action mask as it came. `legal` is the checked one, and is empty unless the task is `masked`.
+    """
 
     def __init__(self, env: gym.Env, action_masks: bool = False, masked: bool = False):
         super().__init__(env)
@@ -682,7 +685,8 @@ class Checked(gym.Wrapper):
     def read_mask(self, info: dict[str, Any], ended: bool) -> None:
         self.mask = info.get("action_mask") if self.honours_masks else None
         if self.mask is None and self.honours_masks and self.has_wrapper_attr("action_masks"):
-            self.mask = self.get_wrapper_attr("action_masks")()
+            self.mask = self.get_wrapper_attr("action_masks")
+            self.mask = self.mask() if callable(self.mask) else self.mask
         if self.masked:
             self.legal = legal_actions(self.action_space, self.mask, ended)
 
@@ -750,7 +754,7 @@ class Environments:
         options |= {"render_mode": "rgb_array"} if eval_cap and args.capture_video else {}
         self.make = partial(make_pomdp, args, self.masked, **options)
         self.spaces = {"observations": str(self.space), "actions": str(self.actions)}
-        self.protocol = {"observation": self.parts | self.mask_part, "num_actions": self.num_actions}
+        self.protocol = {"observation": self.parts, "num_actions": self.num_actions, "action_masks": self.masked}
 
     def start(self, seeds: np.ndarray) -> closing:
         self.vector: Any = gym.vector.SyncVectorEnv([self.make] * len(seeds), autoreset_mode="Disabled")
@@ -948,7 +952,7 @@ class Run:
                 (self.dir / name).rename(first)
             with atomic(self.dir / name, "wb") as file:
                 file.write(text)
-        print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}")
+        print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}. Task: {envs.protocol}")
         self.board = exits.enter_context(SummaryWriter(self.dir, purge_step=self.step + 1))
         self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=self.step, disable=None, delay=1))
 
@@ -1089,7 +1093,7 @@ class Run:
         if replay.get("step") != self.step:
             self.refill_step = self.step
             if not self.finished():
-                print(f"No saved replay of step {self.step}: updates wait for fresh steps, and are then made up.")
+                print(f"No saved replay of step {self.step}: learning waits for fresh steps.")
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
@@ -1187,7 +1191,7 @@ class Policy:
         """Start an episode, with an empty memory."""
         self.play, self.action = self.agent.policy(), np.array([-1])
 
-    def __call__(self, observation: Any, action_mask: Any = None, reward: float | None = None) -> Any:
+    def __call__(self, observation: Any, action_mask: Any = None, *, reward: float | None = None) -> Any:
         """Without `reward`, the memory gets the usual reward of a step in training."""
         reward = float(np.median(self.agent.rewards or [0])) if reward is None else reward
         rewards = np.where(self.action < 0, 0, np.ravel(reward))

@@ -664,7 +664,7 @@ class Run:
                 (self.dir / name).rename(first)
             with atomic(self.dir / name, "wb") as file:
                 file.write(text)
-        print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}")
+        print(f"{self.dir}: {machine}, with {buffer.gib:.2g} GiB of buffer on {buffer.device}. Task: {envs.protocol}")
         self.board = exits.enter_context(SummaryWriter(self.dir, purge_step=self.step + 1))
         self.bar = exits.enter_context(tqdm(total=args.total_timesteps, initial=self.step, disable=None, delay=1))
 
@@ -805,7 +805,7 @@ class Run:
         if replay.get("step") != self.step:
             self.refill_step = self.step
             if not self.finished():
-                print(f"No saved replay of step {self.step}: updates wait for fresh steps, and are then made up.")
+                print(f"No saved replay of step {self.step}: learning waits for fresh steps.")
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
@@ -900,7 +900,7 @@ class Policy:
     def reset(self) -> None:
         """Start an episode. This agent has nothing to forget."""
 
-    def __call__(self, observation: Any, action_mask: Any = None, reward: float | None = None) -> Any:
+    def __call__(self, observation: Any, action_mask: Any = None, *, reward: float | None = None) -> Any:
         if (frames := np.asarray(observation)).shape != (4, 64, 64) or frames.dtype != np.uint8:
             raise UsageError(f"the observation must be 4 frames of 64x64 bytes, not {frames.shape} of {frames.dtype}")
         return int(self.agent.act(torch.from_numpy(frames[None].copy())))

@@ -9,7 +9,7 @@ import numpy as np
 import ppo_control
 import pytest
 import torch
-from helpers import CPU, checkpoint, started, tiny
+from helpers import CPU, checkpoint, counter, started, tiny
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
@@ -130,6 +130,19 @@ def test_a_large_constant_input_becomes_zero_and_an_outlier_ten():
     for _ in range(3):
         normalizer.observe(torch.stack([torch.full((2_047,), 10_000.1), torch.randn(2_047)], 1))
     assert normalizer(torch.tensor([10_000.1, -50])).tolist() == [0, -10]
+
+
+def test_rewards_with_a_large_offset_stay_apart():
+    _, agent, rollout = players(orders())
+    steps = rollout.steps._replace(reward=np.float32(99 + 2 * (np.arange(120) % 2)).reshape(40, 3))
+    steps.terminated[:] = True
+    assert np.unique(rollout.scaled_rewards(agent, steps)) == pytest.approx([4.95, 5.05])
+
+
+def test_a_number_too_large_to_square_is_named_and_spoils_no_statistic(script, train):
+    with pytest.raises(script.UsageError, match=r"1.0e\+20 is too large"):
+        train(f"{counter(script, odd=[6, 1e20])} --run-dir run")
+    assert checkpoint("run")["agent"]["returns"]["count"] == 4
 
 
 def test_minus_one_and_one_are_the_bounds_where_there_are_both():

@@ -14,6 +14,8 @@ from torch import nn
 LAYOUTS = [  # the task's kwargs, the axes that put its channels first, and the shape that the network sees
     ({"shape": [64, 48, 3]}, (2, 0, 1), (3, 64, 48)),
     ({"shape": [3, 20, 90]}, (0, 1, 2), (3, 20, 90)),
+    ({"shape": [12, 8, 8]}, (0, 1, 2), (12, 8, 8)),
+    ({"shape": [2, 9, 7, 3]}, (0, 3, 1, 2), (6, 9, 7)),
     ({"shape": [37, 41]}, (2, 0, 1), (1, 37, 41)),
     ({"shape": [10, 10, 4], "dtype": "bool", "high": 1}, (2, 0, 1), (4, 10, 10)),
     ({"shape": [3, 3, 9], "high": 2, "masked": True}, (2, 0, 1), (9, 3, 3)),
@@ -30,7 +32,7 @@ def images(**kwargs):
 def test_an_image_is_stored_exactly_and_reaches_convolutions_scaled(script, train, spy, kwargs, axes, shape):
     runs, convs = spy(script.Run, "finish"), spy(nn.Conv2d, "forward")
     train(f"{tiny(script)} {images(**kwargs)} --total-timesteps 4 --run-dir run")
-    run, real = runs[0][0], np.array([np.atleast_3d(x).transpose(axes) for x in Images.shown[-5:-1]])
+    run, real = runs[0][0], np.array([np.atleast_3d(x).transpose(axes).reshape(shape) for x in Images.shown[-5:-1]])
     encoder = next(x for x in run.agent.online.modules() if isinstance(x, script.Encoder))
     stored = held(run.buffer).obs if hasattr(script, "ReplayBuffer") else run.buffer.batch.obs
     assert stored.dtype == (torch.float32 if real.dtype == np.float32 else torch.uint8)

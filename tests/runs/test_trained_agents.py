@@ -44,7 +44,8 @@ def test_a_policy_makes_evaluations_moves(script, train, spy, monkeypatch):
         obs, reward = env.reset(seed=seed)[0], None
         policy.reset()
         for _ in range(30):
-            assert (action := policy(obs, reward=reward)) in env.action_space
+            action = policy(obs, reward=reward)
+            assert action in env.action_space
             obs, reward, *_ = env.step(action)
     evaluated, played = np.array([action for _, action in steps]).reshape(2, 60)
     assert played.tolist() == evaluated.tolist() and len(set(played)) > 1
@@ -89,16 +90,23 @@ def test_the_guide_trains_plays_and_exports_the_trader(script, train, monkeypatc
     np.testing.assert_allclose(session.run(None, {"obs": rows})[0], expected, atol=1e-5)
 
 
-@pytest.mark.scripts("dqn_atari", "ddpg_continuous")
-def test_the_guide_exports_other_agents(script, train):
-    task = "--normalize-obs" if is_ddpg(script) else "--env-id control_tasks:PixelCatch-v0 --center-frames"
+@pytest.mark.parametrize(
+    ("script", "task"),
+    [
+        ("ddpg_continuous", "--normalize-obs"),
+        ("dqn_atari", """--env-id control_tasks:Images-v0 --env-kwargs '{"masked": true}' --center-frames"""),
+        ("ppo_control", """--env-id control_tasks:Orders-v0 --env-kwargs '{"kind": "amounts"}'"""),
+    ],
+    indirect=["script"],
+)
+def test_the_guide_exports_other_agents(script, train, task):
     train(f"{tiny(script)} {task} --total-timesteps 16 --run-dir run")
     policy = script.load_policy("run")
-    env = gym.make(policy.agent.args.env_id)
-    exec(BLOCKS[1], {"policy": policy, "obs": (obs := env.reset(seed=0)[0])})
-    row = policy.envs.encode(obs)
+    obs, info = gym.make(policy.agent.args.env_id, **policy.agent.args.env_kwargs).reset(seed=0)
+    exec(BLOCKS[1], {"policy": policy, "obs": obs, "info": info})
+    row = policy.envs.encode(obs, info.get("action_mask"))
     (action,) = onnxruntime.InferenceSession("agent.onnx").run(None, {"obs": row})[0]
-    assert action == pytest.approx(policy(obs), abs=1e-5)
+    assert np.ravel(action) == pytest.approx(np.ravel(policy(obs, info.get("action_mask"))), rel=1e-5, abs=1e-5)
 
 
 def weights(folder):
