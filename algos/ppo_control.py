@@ -392,6 +392,8 @@ class Normalizer(nn.Module):
         self.mean, self.variance = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
 
     def observe(self, x: Tensor) -> None:
+        if (largest := x.abs().max()) > 1e15:  # its square would overflow
+            raise UsageError(f"an observation or a reward of {largest:.1e} is too large; clip it in the task")
         mean = x[0] + (x - x[0]).mean(0)  # exact for an input that is constant, which rounding would turn into noise
         self.count.add_(WORLD * len(x))
         shift, share = average(mean - self.mean), WORLD * len(x) / self.count
@@ -429,8 +431,6 @@ class Rollout:
         """Empty a full rollout into the running statistics and the batch."""
         args, net, t = agent.args, agent.online, Transition(*(column[self.lost :] for column in self.steps))
         self.filled = self.lost = 0
-        if (largest := max(np.abs(t.obs).max(), np.abs(t.reward).max())) > 1e15:  # its square would overflow
-            raise UsageError(f"an observation or a reward of {largest:.1e} is too large; clip it in the task")
         obs, action, next_obs = (torch.from_numpy(x).flatten(0, 1).to(agent.device) for x in (*t[:2], t.next_obs))
         log_prob = net(obs, action)[0]  # under the statistics that chose the actions
         if isinstance(net.normalizer, Normalizer):

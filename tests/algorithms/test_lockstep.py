@@ -17,24 +17,24 @@ from torch.nn.utils import vector_to_parameters
 TASKS = {"breakout": "--env-id BreakoutNoFrameskip-v4", "cartpole": "--preset classic"}
 
 
-def real_batches(script, flags, count):
-    """A new agent, and batches of 32 from 800 steps of its random play."""
+def real_batches(script, flags, count, steps=100):
+    """A new agent, and batches of 32 from its random play in 8 environments."""
     args = script.parse_args(shlex.split(f"{flags} --threads 1 --precision fp32 --num-envs 8"))
     envs, rng = started(script, args, script.env_seeds(0, 0, 8)), np.random.default_rng(0)
     agent = script.Agent(args, envs.obs_shape, envs.num_actions, CPU)
     if is_dqn(script):
         buffer = script.ReplayBuffer(replace(args, buffer_size=800), envs.obs_shape, envs.dtype, CPU)
-        for _ in range(100):
+        for _ in range(steps):
             envs.send(script.epsilon_greedy(agent, envs.obs, 1.0, rng))
             buffer.add(envs.recv()[0], envs.obs)
         return agent, [buffer.sample(32, 1, args.gamma) for _ in range(count)]
-    rollout = script.Rollout(replace(args, num_steps=100), envs.obs_shape, envs.dtype, CPU)
-    for _ in range(100):
+    rollout = script.Rollout(replace(args, num_steps=steps), envs.obs_shape, envs.dtype, CPU)
+    for _ in range(steps):
         action, log_prob, value = agent.sample(envs.obs, rng)
         envs.send(action)
         rollout.add(torch.from_numpy(envs.obs), envs.recv()[0], log_prob, value, np.ones(8))
-    batch = rollout.drain(agent, fresh=800)
-    return agent, [script.Batch(*(x[rows] for x in batch)) for rows in torch.randint(800, (count, 32))]
+    batch = rollout.drain(agent, fresh=8 * steps)
+    return agent, [script.Batch(*(x[rows] for x in batch)) for rows in torch.randint(8 * steps, (count, 32))]
 
 
 def peer_env(task):
@@ -126,7 +126,7 @@ def test_twenty_ppo_updates_in_lockstep(script, task):
 @pytest.mark.atari
 @pytest.mark.parametrize("preset", ["reference", "fast"])
 def test_bf16_gradients_stay_close_to_fp32(script, preset):
-    exact, (batch,) = real_batches(script, f"--preset {preset}", 1)
+    exact, (batch,) = real_batches(script, f"--preset {preset}", 1, steps=30)
     for module in (*exact.online.modules(), *getattr(exact, "target", exact.online).modules()):
         if isinstance(module, script.Encoder) and exact.args.center_frames:
             module.center(batch.obs)

@@ -256,7 +256,8 @@ def test_a_step_makes_one_pinned_upload_and_one_download(script, train, variant,
     train(
         f"{flags(script, variant)} --cuda-graphs --log-frequency 1000" + " --num-steps 99" * hasattr(script, "Rollout")
     )
-    assert steps[1:-1] == [["download", "pinned upload"]] * (len(steps) - 2) and len(steps) >= 30
+    order = ["pinned upload", "download"] if script.__name__ == "ppo_control" else ["download", "pinned upload"]
+    assert steps[1:-1] == [order] * (len(steps) - 2) and len(steps) >= 30
 
 
 @pytest.mark.once

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    REFERENCES,
     checkpoint,
     column,
     counter,
@@ -136,9 +135,10 @@ def wait_for_step(process, step):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize(  # the handlers are the same text in all five, and `interrupted` tests each one's loop
+@pytest.mark.parametrize(  # the handlers are the same text in all, and `interrupted` tests each one's loop
     ("script", "number"),
-    [*((name, signal.SIGKILL) for name in REFERENCES), ("dqn_atari", signal.SIGTERM), ("ppo_atari", signal.SIGINT)],
+    [(name, signal.SIGKILL) for name in ("qrdqn_atari", "ppo_control", "ddpg_continuous", "sacd_rnn_pomdp")]
+    + [("dqn_atari", signal.SIGTERM), ("ppo_atari", signal.SIGINT)],
     indirect=["script"],
     ids=lambda x: getattr(x, "name", x),
 )
@@ -218,6 +218,7 @@ def test_a_kill_during_a_save_keeps_the_previous_checkpoint(script, train, tmp_p
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(script, train, log_frequency):
     flags = f"{counter(script, odd=[55, 3e38])} --checkpoint-frequency 50 --log-frequency {log_frequency}"
     flags += " --buffer-size 8 --batch-size 64" * off_policy(script)  # so that the bad step is drawn
+    flags += " --no-normalize-reward" * hasattr(script.Args, "normalize_reward")
     with pytest.raises(script.UsageError, match=r"(loss|actor) is not finite"):
         train(f"{flags} --total-timesteps 200 --run-dir run")
     saved = checkpoint("run")

@@ -100,7 +100,8 @@ def test_the_first_line_names_the_folder_the_machine_and_the_buffer(script, trai
     size = "--buffer-size 1e5 --learning-starts 32" if is_dqn(script) else "--num-steps 20000"
     train(f"{small(script)} --total-timesteps 4 {size} --run-dir here")
     machine = {"device": "cpu", "precision": "fp32", "threads": 1}
-    assert capsys.readouterr().out == f"here: {machine}, with 0.66 GiB of buffer on cpu\n"
+    task = json.loads(Path("here/config.json").read_text())["protocol"] | {"obs_shape": (4, 84, 84)}
+    assert capsys.readouterr().out == f"here: {machine}, with 0.66 GiB of buffer on cpu. Task: {task}\n"
 
 
 def test_progress_comes_in_plain_lines_without_a_terminal(script, train, capsys):

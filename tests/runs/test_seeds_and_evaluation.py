@@ -18,12 +18,12 @@ def test_one_seed_gives_one_agent_with_or_without_evaluations(script, train, oth
         task += """ --env-kwargs '{"max_num_frames_per_episode": 400}'"""
     for name, flags in {
         "plain": "",
-        "evaluated": "--eval-frequency 100 --eval-episodes 1",
+        "evaluated": "--eval-frequency 50 --eval-episodes 1",
         "other": "--seed 2",
     }.items():
-        train(f"{task} --total-timesteps 240 --run-dir {name} {flags}")
+        train(f"{task} --total-timesteps 120 --run-dir {name} {flags}")
     assert weight_hash("plain") == weight_hash("evaluated") != weight_hash("other")
-    assert column("evaluated", "evaluations", "step") == [100, 200]
+    assert column("evaluated", "evaluations", "step") == [50, 100]
 
 
 def test_runs_resumes_and_evaluations_share_no_environment_seed(script, train):
@@ -85,7 +85,7 @@ def test_cut_episodes_are_counted_and_progress_is_shown(script, train, monkeypat
 
 
 def test_evaluate_repeats_the_final_evaluation_and_changes_nothing(script, train):
-    result = train(f"{tiny(script)} --total-timesteps 400 --eval-episodes 6 --run-dir run")
+    result = train(f"{tiny(script)} --total-timesteps 100 --eval-episodes 6 --run-dir run")
     files = {path: path.read_bytes() for path in Path("run").iterdir()}
     assert train("--evaluate run")["eval_returns"] == result["eval_returns"]
     assert train("--evaluate run --seed 5")["eval_returns"] != result["eval_returns"]

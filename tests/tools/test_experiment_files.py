@@ -91,7 +91,8 @@ def test_a_mistake_is_reported_before_anything_starts(text, message):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("benchmark_scripts/experiments/*.toml")), ids=lambda x: x.name)
-def test_the_scripts_accept_each_shipped_experiment(path):
+def test_the_scripts_accept_each_shipped_experiment(path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)  # some name a task by its path from the top of a clone
     assert planned(path)
 
 

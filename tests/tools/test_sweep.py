@@ -26,7 +26,7 @@ def test_the_smoke_experiment_trains_every_script_and_is_reported():
     updates = {path.parts[1]: read_result(path)["updates"] for path in Path("out").glob("*/*/seed1")}
     assert sorted(updates) == SCRIPTS and min(updates.values()) > 0
     report.report(Path("out"), Path("report"))
-    assert "6 of 6 runs have finished" in Path("report/report.md").read_text()
+    assert "7 of 7 runs have finished" in Path("report/report.md").read_text()
 
 
 def test_a_failed_run_is_named_and_the_others_go_on_and_are_not_run_twice(capsys):
