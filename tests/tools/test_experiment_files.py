@@ -1,8 +1,10 @@
 """An experiment's file becomes the right runs, or one line that names its mistake before anything starts."""
 
 import shutil
+import sys
 from pathlib import Path
 
+import control_tasks
 import pytest
 import sweep
 import tune
@@ -93,6 +95,8 @@ def test_a_mistake_is_reported_before_anything_starts(text, message):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("benchmark_scripts/experiments/*.toml")), ids=lambda x: x.name)
 def test_the_scripts_accept_each_shipped_experiment(path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)  # some name a task by its path from the top of a clone
+    # A second import, by that path, would register other classes over those that the tests watch.
+    monkeypatch.setitem(sys.modules, "tests.control_tasks", control_tasks)
     assert planned(path)
 
 
