@@ -152,7 +152,7 @@ def count_missed(faults):
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder)
         shutil.copy(ROOT / "pyproject.toml", copy)
-        for name in ("algos", "tests"):
+        for name in ("algos", "docs", "tests"):
             shutil.copytree(ROOT / name, copy / name)
         if failure := first_failure(copy, sorted({test for fault in faults for test in catchers(fault)})):
             sys.exit(f"error: a test fails without any fault: {failure}")
