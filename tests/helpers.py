@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
@@ -138,3 +139,12 @@ def started(script, args, seeds):
 def stacked(rows):
     """SAC-discrete's rows of single environments, as one row of them all."""
     return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+
+
+def assert_same_ppo_metrics(ours, peer):
+    """Compare an update's metrics with the log of Stable-Baselines3's last one, whose value loss lacks our half."""
+    log = peer.logger.name_to_value
+    theirs = {"policy_loss": log["train/policy_gradient_loss"], "value_loss": log["train/value_loss"] / 2}
+    theirs |= {"entropy": -log["train/entropy_loss"], "approx_kl": log["train/approx_kl"]}
+    theirs |= {"clipfrac": log["train/clip_fraction"]}
+    assert {name: x.item() for name, x in ours.items()} == pytest.approx(theirs, rel=1e-3, abs=1e-6)

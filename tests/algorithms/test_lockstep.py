@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, is_dqn, started
+from helpers import CPU, assert_same_ppo_metrics, is_dqn, started
 from sb3_contrib import QRDQN
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.logger import Logger
@@ -113,11 +113,7 @@ def test_twenty_ppo_updates_in_lockstep(script, task):
         )
         peer.rollout_buffer.get = lambda _, samples=samples: [samples]
         peer.train()
-        ours, log = agent.update(b), peer.logger.name_to_value
-        theirs = {"policy_loss": log["train/policy_gradient_loss"], "value_loss": log["train/value_loss"] / 2}
-        theirs |= {"entropy": -log["train/entropy_loss"], "approx_kl": log["train/approx_kl"]}
-        theirs |= {"clipfrac": log["train/clip_fraction"]}
-        assert {name: x.item() for name, x in ours.items()} == pytest.approx(theirs, rel=1e-3, abs=1e-6)
+        assert_same_ppo_metrics(ours := agent.update(b), peer)
         clipped += ours["clipfrac"]
     assert clipped > 0
     assert_same_move(agent, peer.policy, start)

@@ -9,7 +9,7 @@ import numpy as np
 import ppo_control
 import pytest
 import torch
-from helpers import CPU, checkpoint, counter, started, tiny
+from helpers import CPU, assert_same_ppo_metrics, checkpoint, counter, started, tiny
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
@@ -66,11 +66,7 @@ def test_twenty_control_updates_in_lockstep(kind):
         columns = net.inputs(b.obs), b.action, b.value, b.log_prob, b.advantage, b.value + b.advantage
         peer.rollout_buffer.get = lambda _, columns=columns: [RolloutBufferSamples(*columns)]
         peer.train()
-        ours, log = agent.update(b), peer.logger.name_to_value
-        theirs = {"policy_loss": log["train/policy_gradient_loss"], "value_loss": log["train/value_loss"] / 2}
-        theirs |= {"entropy": -log["train/entropy_loss"], "approx_kl": log["train/approx_kl"]}
-        theirs |= {"clipfrac": log["train/clip_fraction"]}
-        assert {name: x.item() for name, x in ours.items()} == pytest.approx(theirs, rel=1e-3, abs=1e-6)
+        assert_same_ppo_metrics(ours := agent.update(b), peer)
         clipped += ours["clipfrac"]
     theirs = parameters_to_vector(peer.policy.parameters())
     assert clipped > 0 and (parameters_to_vector(weights) - theirs).norm() < 2e-3 * (theirs - start).norm()

@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -27,7 +28,10 @@ def run(*command, **env):
 
 
 def assert_trains(script, *command, **env):
-    out = run(*command, *(tiny_atari if is_atari(script) else tiny)(script).split(), "--total-timesteps", "40", **env)
+    flags = (tiny_atari if is_atari(script) else tiny)(script)
+    if script.__name__ == "sacd_rnn_pomdp":  # only a process of its own shows that it registers the Atari ids
+        flags += """ --env-id ALE/Pong-v5 --env-kwargs '{"obs_type": "ram"}' --eval-episodes 0"""
+    out = run(*command, *shlex.split(flags), "--total-timesteps", "40", **env)
     assert json.loads(out.splitlines()[-1])["updates"] == 10
 
 
