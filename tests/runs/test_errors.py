@@ -223,7 +223,6 @@ def test_an_occupied_folder(script, refused):
         (lambda path: torch.save(checkpoint("run") | {"format_version": 1}, path), "benchmark_scripts/migrate.py run"),
     ],
 )
-@pytest.mark.scripts("dqn_atari", "ddpg_continuous")  # one for each text of `parse_args`
 def test_a_bad_checkpoint(script, train, refused, flag, damage, phrase):
     train(f"{tiny(script)} --total-timesteps 8 --run-dir run")
     damage(Path("run/checkpoint.pt"))

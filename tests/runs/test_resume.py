@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    REFERENCES,
     checkpoint,
     column,
     counter,
@@ -137,8 +138,7 @@ def wait_for_step(process, step):
 
 @pytest.mark.parametrize(  # the handlers are the same text in all, and `interrupted` tests each one's loop
     ("script", "number"),
-    [(name, signal.SIGKILL) for name in ("qrdqn_atari", "ppo_control", "ddpg_continuous", "sacd_rnn_pomdp")]
-    + [("dqn_atari", signal.SIGTERM), ("ppo_atari", signal.SIGINT)],
+    [*((name, signal.SIGKILL) for name in REFERENCES), ("dqn_atari", signal.SIGTERM), ("ppo_atari", signal.SIGINT)],
     indirect=["script"],
     ids=lambda x: getattr(x, "name", x),
 )
