@@ -5,9 +5,9 @@ BIN := .venv/bin
 .NOTPARALLEL:
 MAKEFLAGS += --keep-going
 
-# Trains until the last ten games average 18. More flags: make pong ARGS="--seed 2"
+# Learns Pong with sticky actions, then plays 20 games. More flags: make pong ARGS="--seed 2"
 pong: .venv/requirements.installed
-	$(BIN)/python algos/speedrun_atari.py --env-id PongNoFrameskip-v4 --target-return 18 $(ARGS)
+	$(BIN)/python algos/speedrun_atari.py --env-id ALE/Pong-v5 --total-timesteps 300000 $(ARGS)
 
 # Tests, times and trains on a CUDA card. DEVICE=cpu rehearses the same commands at a tiny size.
 DEVICE := cuda

@@ -5,13 +5,14 @@
 # ///
 """Our quickest recipe for Atari on a CPU. It is no paper's algorithm: to build on one, copy qrdqn_atari.py instead.
 
-It is dueling QR-DQN on a small network, with
-- Muon for the hidden layers' weights (arXiv 2502.16982), and a learning rate that falls to 0;
-- advantage learning (arXiv 1512.04860);
-- n-step returns that shorten while the discount rises (arXiv 2305.19452);
-- frames without their background, and a first convolution that damps what does not move.
+It is dueling n-step DQN, which moves Q(s, a) towards r_1 + ... + gamma^(n-1) r_n + gamma^n max Q_target(s_n, .), with
+- a narrow, deep network that normalises every layer, on frames without their background;
+- values as histograms, learnt by cross-entropy (HL-Gauss, arXiv 2403.03950);
+- SOAP (arXiv 2409.11321) with weight decay, and a learning rate that ends at 0;
+- transitions drawn by their last error, without importance weights (arXiv 2007.06049);
+- a moving average of the weights, which gives the targets, plays, and is evaluated.
 
-Shapes: B batch, E environments, A actions, N quantiles, K stacked frames, H and W pixels.
+Shapes: B batch, E environments, A actions, N bins, K stacked frames, H and W pixels.
 """
 
 from __future__ import annotations
@@ -59,37 +60,35 @@ class Args:
 
     # A type holds its flag's range. Free flags may change on --resume and --evaluate, EvalFree ones on --evaluate.
     algorithm: ClassVar[str] = "speedrun_atari"  # a checkpoint opens only in a script of the same algorithm
-    env_id: str = "PongNoFrameskip-v4"  # an Atari id, such as BreakoutNoFrameskip-v4 or ALE/Pong-v5
+    env_id: str = "ALE/Pong-v5"  # an Atari id, such as ALE/Breakout-v5 or PongNoFrameskip-v4
     run_dir: str | None = None  # a new or empty folder for the run; None makes one under runs/
     resume: Free[str | None] = None  # run folder to continue
     evaluate: Free[str | None] = None  # run folder, or its best.pt, whose agent to evaluate, without training
     init_from: str | None = None  # run folder, or its best.pt, from whose weights a new run starts
 
-    total_timesteps: Free[Size] = 1_000_000  # steps to train for
-    learning_rate: Positive = 1e-3  # step size of Muon and Adam at step 0; it falls linearly to 0
-    num_quantiles: Size = 16  # quantiles per action
-    advantage_learning: Share = 0.8  # lower a target by this share of its action's gap to the best
-    start_n_step: Size = 10  # steps of real reward in a target, at step 0
-    n_step: Size = 3  # the same, after --horizon-steps
-    start_gamma: Share = 0.96  # discount per step, at step 0
-    gamma: Share = 0.985  # the same, after --horizon-steps
-    horizon_steps: Size = 200_000  # steps over which those two move, linearly
+    total_timesteps: Free[Size] = 500_000  # steps to train for
+    learning_rate: Positive = 3e-3  # step size of SOAP and Adam at step 0; it falls linearly to 0
+    weight_decay: Share = 0.4  # an update shrinks SOAP's weights by this share of the learning rate
+    n_step: Size = 5  # steps of real reward in a target
+    gamma: Share = 0.98  # discount per step
+    tau: Share = 0.08  # share of the way that the averaged weights move in an update
+    priority_alpha: Share = 0.6  # a transition is drawn in proportion to this power of its error
     buffer_size: Size = 100_000  # transitions in the replay
     batch_size: Size = 64  # transitions per update
     learning_starts: Count = 4_000  # steps of random play before the first update
-    train_frequency: Size = 32  # steps between updates
-    target_network_frequency: Size = 800  # steps between copies to the target network
-    end_e: Share = 0.002  # probability of a random action once exploration is over
-    exploration_fraction: Share = 0.02  # share of the steps over which that probability falls from 1
+    train_frequency: Size = 32  # steps between updates; at --num-envs, each hides one step of the emulators
+    basis_frequency: Size = 3_200  # steps between corrections of SOAP's axes
+    end_e: Share = 0.005  # probability of a random action once exploration is over
+    exploration_steps: Size = 20_000  # steps over which that probability falls from 1
 
-    num_envs: Size = 16  # environments that step together
+    num_envs: Size = 32  # environments that step together
     env_kwargs: EvalFree[Json] = field(default_factory=dict)  # JSON object for gym.make
     sticky_actions: EvalFree[Share | None] = None  # probability that a frame repeats an action; None is the id's
 
     seed: EvalFree[Count] = 1  # governs weights, exploration, sampling and environments
     exp_name: str = algorithm  # part of the default run folder's name
     target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
-    eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
+    eval_episodes: Free[Count] = 20  # episodes per evaluation; 0 skips it
     eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
     eval_epsilon: Free[Share] = 0.001  # probability of a random action in evaluation
     capture_video: Free[bool] = False  # play evaluation episodes one by one, and film them to videos/
@@ -103,10 +102,6 @@ class Args:
     compile: Free[bool] = False  # run the loss through torch.compile
     cuda_graphs: Free[bool] = False  # replay acting and learning as CUDA graphs
 
-    def __post_init__(self) -> None:
-        if self.buffer_size < (least := self.num_envs * (2 * self.start_n_step - 1)):
-            raise UsageError(f"--buffer-size must be at least {least} for this --num-envs and --start-n-step")
-
 
 # ---- Training ----
 def train(args: Args) -> dict[str, Any]:
@@ -116,26 +111,24 @@ def train(args: Args) -> dict[str, Any]:
     agent = Agent(machine, envs.num_actions, torch.device(machine.device))
     if args.evaluate:
         return evaluate_saved(args, envs, agent, Path(args.evaluate))
-    buffer = ReplayBuffer(args, (4, 64, 64), torch.uint8, agent.device)
+    buffer = PrioritizedReplay(args, (4, 64, 64), torch.uint8, agent.device)
 
     with ExitStack() as exits:
         run = Run(args, envs, agent, buffer, exits)
         obs, update = torch.from_numpy(envs.obs), with_graphs(learn, agent, buffer)
         while not run.finished():
-            epsilon, learning_rate = epsilon_at(args, run.step, run.planned), learning_rate_at(args, run.step)
+            epsilon, learning_rate = epsilon_at(args, run.step), learning_rate_at(args, run.step)
             envs.send(epsilon_greedy(agent, obs, epsilon, run.rng))
             run.lap("act")
 
-            n_step, gamma = horizon_at(args, run.step + args.num_envs)
-            for step in steps_due(args, run, ready=len(buffer) >= n_step * args.num_envs):  # while emulators run
+            for step in steps_due(args, run, ready=len(buffer) >= args.n_step * args.num_envs):  # while emulators run
                 if step % args.train_frequency == 0:
                     agent.optimizer.param_groups[0]["lr"].fill_(learning_rate_at(args, min(step, run.step)))
                     if run.updates == 0:
-                        agent.online.center(buffer.sample(1024, 1, gamma).next_obs)
-                        agent.sync_target()
-                    run.record_update(update(n_step, torch.full((), gamma, device=buffer.device)))
-                if step % args.target_network_frequency == 0:
-                    agent.sync_target()
+                        agent.center(buffer.sample(1024, 1, args.gamma).next_obs)
+                    run.record_update(update())
+                if step % args.basis_frequency == 0:
+                    agent.turn_bases()
             run.lap("learn")
 
             transition, episodes = envs.recv()
@@ -146,9 +139,12 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish()
 
 
-def learn(args: Args, agent: Agent, buffer: ReplayBuffer, n_step: int, gamma: Tensor) -> dict[str, Tensor]:
-    """One update. It stays on the device, so that it can be a CUDA graph: one for each n."""
-    return agent.update(buffer.sample(args.batch_size, n_step, gamma))
+def learn(args: Args, agent: Agent, buffer: PrioritizedReplay) -> dict[str, Tensor]:
+    """One update. It stays on the device, so that it can be a CUDA graph."""
+    index = buffer.draw(args.batch_size, args.n_step)
+    metrics = agent.update(buffer.gather(index, args.n_step, args.gamma))
+    buffer.prioritize(index, metrics["td_error"] ** args.priority_alpha)
+    return metrics
 
 
 def steps_due(args: Args, run: Run, ready: bool) -> Iterator[int]:
@@ -194,21 +190,13 @@ def epsilon_greedy(agent: Agent, obs: np.ndarray | Tensor, epsilon: float, rng: 
     return np.where(rng.random(len(obs)) < epsilon, rng.integers(agent.num_actions, size=len(obs)), greedy)
 
 
-def epsilon_at(args: Args, step: int, planned: int) -> float:
-    """`planned` is the length that the run began with: extending it must not raise epsilon again."""
-    left = max(0.0, 1 - step / max(1, round(args.exploration_fraction * planned)))
+def epsilon_at(args: Args, step: int) -> float:
+    left = max(0.0, 1 - step / args.exploration_steps)
     return 1.0 if step < args.learning_starts else args.end_e + (1 - args.end_e) * left
 
 
 def learning_rate_at(args: Args, step: int) -> float:
     return args.learning_rate * (1 - step / args.total_timesteps)
-
-
-def horizon_at(args: Args, step: int) -> tuple[int, float]:
-    """n and gamma. Long returns at a low discount learn soonest, and the reverse learn best (arXiv 2305.19452)."""
-    left = max(0.0, 1 - step / args.horizon_steps)
-    n_step = round(args.n_step + (args.start_n_step - args.n_step) * left)
-    return n_step, args.gamma + (args.start_gamma - args.gamma) * left
 
 
 # ---- Agent, losses and networks ----
@@ -225,54 +213,62 @@ class Agent:
 
     def __init__(self, args: Args, num_actions: int, device: torch.device):
         self.args, self.num_actions, self.device = args, num_actions, device
-        self.online = QuantileNetwork(args, num_actions).to(device)
-        self.target = copy.deepcopy(self.online).requires_grad_(False)
-        lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
+        self.online = QNetwork(args, num_actions).to(device)
+        self.target = copy.deepcopy(self.online).requires_grad_(False)  # the moving average
         body = [*self.online.convs.parameters(), *self.online.hidden.parameters()]
-        self.momenta = {w: torch.zeros_like(w) for w in body if w.ndim > 1}  # of the weights that Muon trains
-        rest = [w for w in self.online.parameters() if w not in self.momenta]
-        self.optimizer = torch.optim.Adam(rest, lr, eps=0.01 / 32, fused=True, capturable=args.cuda_graphs)
+        self.soap = {weight: Soap(weight) for weight in body if weight.ndim > 1}
+        rest = [weight for weight in self.online.parameters() if weight not in self.soap]
+        lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
+        self.optimizer = torch.optim.Adam(rest, lr, betas=(0.9, 0.99), fused=True, capturable=args.cuda_graphs)
         if args.compile:
             self.loss = torch.compile(self.loss)  # type: ignore[method-assign]
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
-        return self.online(obs).mean(2).argmax(1)
+        return mean_value(self.target(obs)).argmax(1)
 
-    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The loss, and the mean value of the actions taken."""
-        z = self.online(batch.obs)
-        with torch.no_grad():
-            next_quantiles = self.target(batch.next_obs)
-            targets = quantile_targets(batch.reward, batch.discount, next_quantiles, next_quantiles.mean(2))
-            gap = action_gap(z.mean(2), batch.action)  # wider gaps between actions outlast the noise in their values
-            targets = targets - self.args.advantage_learning * gap[:, None]
-        quantiles = of_action(z, batch.action)
-        return quantile_huber_loss(quantiles, targets), quantiles.detach().mean()
+    def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss, and each row's value and absolute error."""
+        logits = of_action(self.online(batch.obs), batch.action)
+        targets = batch.reward + batch.discount * mean_value(self.target(batch.next_obs)).amax(1)
+        q = mean_value(logits.detach())
+        return F.cross_entropy(logits, histogram(targets)), {"q_values": q, "td_error": (targets - q).abs()}
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        """One step of Adam and of Muon. Whatever this returns is logged, as its mean."""
-        loss, q_values = self.loss(batch)
+        """One step of Adam, of SOAP and of the average. Whatever this returns is logged, as its mean."""
+        loss, metrics = self.loss(batch)
         self.online.zero_grad()
         loss.backward()
         self.optimizer.step()
-        for weight, momentum in self.momenta.items():
-            muon_step(weight, momentum, self.optimizer.param_groups[0]["lr"])
-        return {"td_loss": loss.detach(), "q_values": q_values}
+        with torch.no_grad():
+            lr = self.optimizer.param_groups[0]["lr"]
+            for weight, soap in self.soap.items():
+                weight.sub_(lr * (soap(weight.grad) + self.args.weight_decay * weight))
+            for average, weight in zip(self.target.parameters(), self.online.parameters(), strict=True):
+                average.lerp_(weight, self.args.tau)
+        return {"td_loss": loss.detach()} | metrics
 
-    def sync_target(self) -> None:
-        self.target.load_state_dict(self.online.state_dict())
+    def turn_bases(self) -> None:
+        for soap in self.soap.values():
+            soap.turn_bases()
+
+    def center(self, obs: Tensor) -> None:
+        """Take the background from a sample of observations, unless --init-from has brought one."""
+        mean, known = obs[:, -1].float().mean(0)[..., None], self.online.mean_frame
+        for network in (self.online, self.target):
+            network.mean_frame.copy_(known.where(known.any(), mean))
 
     def state_dict(self) -> dict[str, Any]:
         networks = {"online": self.online.state_dict(), "target": self.target.state_dict()}
-        return networks | {"optimizer": self.optimizer.state_dict(), "momenta": list(self.momenta.values())}
+        return networks | {"optimizer": self.optimizer.state_dict(), "soap": [vars(x) for x in self.soap.values()]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.online.load_state_dict(state["online"])
         self.target.load_state_dict(state["target"])
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
-        for momentum, saved in zip(self.momenta.values(), state["momenta"], strict=True):
-            momentum.copy_(saved)
+        for soap, saved in zip(self.soap.values(), state["soap"], strict=True):
+            for name, x in vars(soap).items():
+                x.copy_(saved[name])
 
 
 def of_action(values: Tensor, action: Tensor) -> Tensor:
@@ -281,78 +277,78 @@ def of_action(values: Tensor, action: Tensor) -> Tensor:
     return values.take_along_dim(action.view(-1, *[1] * (values.ndim - 1)), 1).squeeze(1)
 
 
-def quantile_targets(reward: Tensor, discount: Tensor, next_quantiles: Tensor, next_q: Tensor) -> Tensor:
-    """Bellman targets [B, N] from `next_quantiles` [B, A, N], at the action that is best under `next_q` [B, A]."""
-    assert reward.shape == discount.shape == next_q.shape[:1], (reward.shape, discount.shape, next_q.shape)
-    return reward[:, None] + discount[:, None] * of_action(next_quantiles, next_q.argmax(1))
+BINS, WIDTH = 61, 0.1  # even in sign(v) log(1 + |v|): fine near 0, and out to values of 19
 
 
-def action_gap(q: Tensor, action: Tensor) -> Tensor:
-    """How far each action's value lies below the best of `q` [B, A], up to 1: [B]."""
-    return (q.amax(1) - of_action(q, action)).clamp(max=1)
+def histogram(values: Tensor) -> Tensor:
+    """A normal distribution around each of `values` [B], with a deviation of 0.75 bins, as shares of bins: [B, N]."""
+    position = (values.sign() * values.abs().log1p() / WIDTH).clamp(-BINS / 2, BINS / 2)
+    edges = torch.arange(BINS + 1, device=values.device) - BINS / 2
+    shares = torch.special.ndtr((edges - position[:, None]) / 0.75).diff()
+    return shares / shares.sum(1, keepdim=True)
 
 
-def quantile_huber_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
-    """QR-DQN's loss at the levels (i + 0.5) / N: summed over `quantiles` [B, N], averaged over `targets` [B, M]."""
-    rows, n = quantiles.shape
-    assert targets.shape[:-1] == (rows,), (quantiles.shape, targets.shape)
-    tau = (torch.arange(n, device=quantiles.device)[:, None] + 0.5) / n
-    z, y = torch.broadcast_tensors(quantiles[:, :, None], targets[:, None, :])  # [B, N, M]
-    return (torch.where(y < z, 1 - tau, tau) * F.huber_loss(z, y, reduction="none")).mean((0, 2)).sum()
+def mean_value(logits: Tensor) -> Tensor:
+    """The means of histograms: [..., N] to [...]."""
+    centers = (torch.arange(BINS, device=logits.device) - BINS // 2) * WIDTH
+    return logits.softmax(-1) @ (centers.sign() * centers.abs().expm1())
 
 
-@torch.no_grad()
-def muon_step(weight: Tensor, momentum: Tensor, lr: Tensor) -> None:
-    """Nesterov momentum with its singular values pushed towards 1 (arXiv 2502.16982).
+class Soap:
+    """Adam for one weight matrix, along the eigenvectors of its gradients' row and column covariances."""
 
-    torch.optim.Muon takes no convolutions and works in bf16, which many CPUs lack.
-    """
-    assert weight.grad is not None
-    x = weight.grad.lerp(momentum.lerp_(weight.grad, 0.1), 0.9).flatten(1)
-    x = x / (x.norm() + 1e-12)
-    for _ in range(3):  # Newton-Schulz iterations; the usual 5 cost more here than they gain
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    weight -= x.view(weight.shape) * (lr * 0.2 * max(x.shape) ** 0.5)  # about the size of an Adam step
+    def __init__(self, weight: Tensor):
+        rows, columns = weight.flatten(1).shape
+        with weight.device:
+            self.left, self.right = torch.zeros(rows, rows), torch.zeros(columns, columns)  # the covariances
+            self.left_basis, self.right_basis = torch.eye(rows), torch.eye(columns)
+            self.mean, self.square = torch.zeros(rows, columns), torch.zeros(rows, columns)  # in those bases
+
+    def __call__(self, grad: Any) -> Tensor:
+        """The direction of a step. Adam's bias correction is left out, which costs the first steps a factor of 2."""
+        g = grad.flatten(1)
+        self.left.addmm_(g, g.T, beta=0.995, alpha=0.005)
+        self.right.addmm_(g.T, g, beta=0.995, alpha=0.005)
+        g = self.left_basis.T @ g @ self.right_basis
+        step = self.mean.lerp_(g, 0.1) / (self.square.lerp_(g * g, 0.01).sqrt() + 1e-10)
+        return (self.left_basis @ step @ self.right_basis.T).view(grad.shape)
+
+    def turn_bases(self) -> None:
+        """One power iteration towards the eigenvectors. The momentum keeps its direction among the weights."""
+        mean = self.left_basis @ self.mean @ self.right_basis.T
+        self.left_basis.copy_(torch.linalg.qr(self.left @ self.left_basis).Q)
+        self.right_basis.copy_(torch.linalg.qr(self.right @ self.right_basis).Q)
+        self.mean.copy_(self.left_basis.T @ mean @ self.right_basis)
 
 
-class QuantileNetwork(nn.Module):
-    """Frames [B, K, 64, 64] to N quantiles of the return for each action, [B, A, N]. Only this scales pixels."""
+class QNetwork(nn.Module):
+    """Frames [B, K, 64, 64] to the logits of each action's histogram, [B, A, N]. Only this scales pixels."""
 
     def __init__(self, args: Args, num_actions: int):
         super().__init__()
-        self.bf16, self.num_quantiles = args.precision == "bf16", args.num_quantiles
+        self.bf16 = args.precision == "bf16"
         self.mean_frame = nn.Buffer(torch.zeros(64, 64, 4))
-        self.convs = nn.ModuleList([MotionConv2d(4, 16, 4, 4), nn.Conv2d(16, 32, 4, 2), nn.Conv2d(32, 32, 3, 1)])
-        self.hidden = nn.Sequential(nn.Linear(32 * 5 * 5, 128), nn.LayerNorm(128), nn.ReLU())
-        self.head = nn.Linear(128, (num_actions + 1) * args.num_quantiles)
-        for layer in (*self.convs, self.hidden[0]):  # random biases would drown what moves
-            nn.init.zeros_(layer.get_parameter("bias"))
+        self.convs = nn.Sequential(conv(4, 16, 4, 4), conv(16, 32, 3, 2), conv(32, 32, 3, 1), conv(32, 32, 3, 2))
+        self.hidden = nn.Sequential(nn.Linear(32 * 4 * 4, 128), nn.LayerNorm(128), nn.ReLU())
+        self.head = nn.Linear(128, (1 + num_actions) * BINS)
         for weight in self.head.parameters():  # LayerNorm's large features would start the actions far apart
             weight.data *= 0.05
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def center(self, obs: Tensor) -> None:
-        mean = obs[:, -1].float().mean(0)[..., None]
-        self.mean_frame.copy_(self.mean_frame.where(self.mean_frame.any(), mean))  # unless --init-from has set it
 
     def forward(self, frames: Tensor) -> Tensor:
         x = torch.stack(frames.unbind(1), -1).float()  # [B, H, W, K]: convolutions are faster with channels last
         x = x.sub_(self.mean_frame).mul_(8 / 255).permute(0, 3, 1, 2)  # what moves is small and faint
         with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False) if self.bf16 else nullcontext():
-            for conv in self.convs:
-                x = conv(x).relu_()
-            x = self.hidden(x.permute(0, 2, 3, 1).flatten(1))
-        z = self.head(x.float()).unflatten(1, (-1, self.num_quantiles))  # a head in bf16 would blur close actions
-        value, advantage = z[:, :1], z[:, 1:]
+            x = self.hidden(self.convs(x).permute(0, 2, 3, 1).flatten(1))
+        logits = self.head(x.float()).unflatten(1, (-1, BINS))  # a head in bf16 would blur close actions
+        value, advantage = logits[:, :1], logits[:, 1:]
         return value + advantage - advantage.mean(1, keepdim=True)
 
 
-class MotionConv2d(nn.Conv2d):
-    """Damps what all stacked frames share to a tenth. Doing that to the kernel is cheaper than to the input."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.conv2d(input, self.weight - 0.9 * self.weight.mean(1, keepdim=True), self.bias, self.stride)
+def conv(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
+    layer = nn.Conv2d(inputs, outputs, size, stride, padding=(size - stride + 1) // 2)
+    nn.init.zeros_(layer.get_parameter("bias"))  # random biases would drown what moves
+    return nn.Sequential(layer, nn.GroupNorm(1, outputs), nn.ReLU(inplace=True))
 
 
 # ---- Buffer ----
@@ -441,6 +437,29 @@ class ReplayBuffer:
         self.recount()
         newest = (self.rows_added - self.num_envs) % self.size
         self.data["truncated"][newest : newest + self.num_envs] = True  # a resumed run starts new episodes
+
+
+class PrioritizedReplay(ReplayBuffer):
+    """Draws rows by priority from a uniform shortlist, so that a draw costs the same however many rows are held."""
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], dtype: torch.dtype, device: torch.device):
+        super().__init__(args, obs_shape, dtype, device)
+        self.priority = self.data["priority"] = torch.ones(self.size, device=self.device)
+
+    def add(self, t: Transition, obs: np.ndarray) -> Tensor:
+        row = self.rows_added % self.size
+        self.priority[row : row + self.num_envs].fill_(1)  # as if its error were a whole reward
+        return super().add(t, obs)
+
+    def draw(self, batch_size: int, n_step: int) -> Tensor:
+        """Indices for `gather`."""
+        complete = self.held - (n_step - 1) * self.num_envs
+        index = torch.randint(2**62, (16 * batch_size,), device=self.device) % complete
+        return index[self.priority[(self.start + index) % self.size].multinomial(batch_size)]
+
+    def prioritize(self, index: Tensor, priority: Tensor) -> None:
+        priority = priority.to(self.device).nan_to_num(1, 1, 1)  # the log reports a NaN
+        self.priority[(self.start + index) % self.size] = priority.clamp(min=0.02)  # so that every row comes again
 
 
 # ---- Environment ----

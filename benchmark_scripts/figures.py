@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
 IMAGES = HERE.parent / "docs/images"
-TITLES = {"speedrun": "Speedrun", "qrdqn": "QR-DQN, fast", "dqn": "DQN, fast", "ppo": "PPO, fast"}
+TITLES = {"qrdqn": "QR-DQN, fast", "dqn": "DQN, fast", "ppo": "PPO, fast"}
 
 
 def curve(results: Path = HERE / "results", out: Path = IMAGES / "pong_curves.png") -> None:

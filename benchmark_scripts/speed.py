@@ -28,11 +28,10 @@ from toolkit.tables import Row, read_rows, write_rows
 
 STEPS_PER_UPDATE = {"qrdqn": 4, "dqn": 4, "ddpg": 1, "sacd": 1, "speedrun": 32}
 PEER_ENVS = {"qrdqn": (1, 8), "dqn": (1, 8), "ppo": (8,), "control": (1,), "ddpg": (1, 4)}  # usual, and ours
-OUR_FLAGS = {  # as in most of a full run, as the peer has it, and so that no new graph is captured while timing
+OUR_FLAGS = {  # as in most of a full run, and as the peer has it
     "qrdqn": "--start-e 0.01",
     "dqn": "--start-e 0.01",
     "ddpg": "--policy-frequency 1",
-    "speedrun": "--n-step 10",
 }
 Atari = Literal["speedrun", "qrdqn", "dqn", "ppo"]
 Algorithm = Literal["qrdqn", "dqn", "ppo", "control", "ddpg", "sacd", "speedrun"]

@@ -63,7 +63,7 @@ def tiny(script):
 
 def tiny_atari(script):
     if is_speedrun(script):
-        return small(script).replace(" --gradient-steps 1", "") + " --start-n-step 1 --n-step 1"
+        return small(script).replace(" --gradient-steps 1", "") + " --n-step 1"
     return f"{small(script)} --convs 4 8 4 --hidden-sizes 8" + " --num-quantiles 3" * hasattr(script.Args, "kappa")
 
 

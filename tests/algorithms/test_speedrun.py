@@ -1,7 +1,9 @@
 """The speedrun: each of its tricks by hand, and its loop on the emulator."""
 
 import json
+import math
 from pathlib import Path
+from statistics import NormalDist
 
 import ale_py
 import imageio.v2 as imageio
@@ -11,90 +13,152 @@ import qrdqn_atari
 import speedrun_atari as speedrun
 import torch
 from helpers import CPU, checkpoint, column, held, started, tiny_atari, weight_hash
-from speedrun_atari import Agent, Args, Batch, muon_step, quantile_huber_loss
+from speedrun_atari import Agent, Args, Batch, Soap, Transition, histogram, mean_value
 from torch import tensor
 from toy_envs import ScriptedEmulator
 
 pytestmark = pytest.mark.scripts("speedrun_atari")
 
 
-def test_the_quantile_loss_by_hand():
-    assert quantile_huber_loss(tensor([[0.0, 1.0]]), tensor([[0.5, 2.0, 3.0]])) == pytest.approx(0.854167, abs=1e-6)
-    quantiles, targets = 2 * torch.randn(3, 5), 2 * torch.randn(3, 7)
-    torch.testing.assert_close(
-        quantile_huber_loss(quantiles, targets), qrdqn_atari.quantile_huber_loss(quantiles, targets)
-    )
+def certain(*bins):
+    """Logits with all their weight on one bin each, counted from the middle. Bin k stands for e^(k / 10) - 1."""
+    return 100 * torch.eye(61)[30 + tensor(bins)]
 
 
-@pytest.mark.parametrize(("alpha", "expected"), [(0, [3.0, 3.0, 3.0]), (0.5, [3.0, 2.75, 2.5])])
-def test_advantage_learning_lowers_a_target_by_its_actions_gap(alpha, expected, spy):
-    agent, calls = Agent(Args(advantage_learning=alpha), 3, CPU), spy(speedrun, "quantile_huber_loss")
-    online = tensor([[4.0, 6.0], [0.0, 9.0], [1.0, 3.0]], requires_grad=True)  # gaps of 0, 0.5, and 3 clipped to 1
-    agent.online = lambda obs: online.expand(3, 3, 2)
-    agent.target = lambda obs: tensor([[0.0, 0.0], [4.0, 4.0], [0.0, 0.0]]).expand(3, 3, 2)
-    agent.loss(Batch(None, tensor([0, 1, 2]), torch.ones(3), None, torch.full((3,), 0.5)))
-    assert calls[0][1].tolist() == [[y, y] for y in expected] and not calls[0][1].requires_grad
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_histogram_by_hand(sign):
+    normal = NormalDist(30 + sign * 10 * math.log(2), 0.75)
+    expected = [normal.cdf(i + 0.5) - normal.cdf(i - 0.5) for i in range(61)]
+    assert histogram(tensor([sign * 1.0]))[0].tolist() == pytest.approx(expected, abs=1e-6)
 
 
-def test_advantage_learning_keeps_the_best_value_and_widens_the_gap():
-    """Two actions end the episode with 1 and 0.8. The gap settles at 0.2 / (1 - alpha)."""
-    agent = Agent(Args(advantage_learning=0.6, num_quantiles=2, learning_rate=2e-3), 2, CPU)
+def test_a_value_beyond_the_bins_goes_to_the_last_ones():
+    shares = histogram(tensor([-1e6, 1e6]))
+    assert shares.sum(1).tolist() == pytest.approx([1, 1]) and shares.argmax(1).tolist() == [0, 60]
+
+
+def test_the_mean_of_a_histogram_is_its_value():
+    assert mean_value(certain(-10, 0, 20)).tolist() == pytest.approx([1 - math.e, 0, math.e**2 - 1], abs=1e-5)
+    values = torch.linspace(-14, 14, 999)
+    torch.testing.assert_close(mean_value(histogram(values).log()), values, rtol=0.004, atol=0.004)
+
+
+def test_the_loss_by_hand():
+    agent, best = Agent(Args(), 3, CPU), math.e - 1
+    online = torch.zeros(2, 3, 61)
+    online[0, 2, 30] = math.log(2)  # twice the weight on the bin of 0
+    online[1, 0] = certain(-10)[0] / 5
+    agent.online, agent.target = {"now": online}.get, {"next": certain(-20, 10, 5).expand(2, 3, 61)}.get
+    loss, metrics = agent.loss(Batch("now", tensor([2, 0]), tensor([-best / 2, -best]), "next", tensor([0.5, 0])))
+    own_bin = 2 * NormalDist(0, 0.75).cdf(0.5) - 1  # the targets are 0 and -best: each the middle of a bin
+    assert loss == pytest.approx((math.log(62) - own_bin * math.log(2) + 20 * (1 - own_bin)) / 2, rel=1e-5)
+    assert metrics["q_values"].tolist() == pytest.approx([0, -best], abs=1e-5)
+    assert metrics["td_error"].tolist() == pytest.approx([0, 0], abs=1e-5)
+
+
+def test_it_learns_the_values_of_two_actions_that_end_the_episode():
+    agent = Agent(Args(), 2, CPU)
     obs = torch.randint(256, (1, 4, 64, 64), dtype=torch.uint8).expand(2, -1, -1, -1)
-    for i in range(300):
-        agent.optimizer.param_groups[0]["lr"].fill_(2e-3 * (1 - i / 300))
-        agent.update(Batch(obs, tensor([0, 1]), tensor([1.0, 0.8]), obs, torch.zeros(2)))
-    assert agent.online(obs)[0].mean(1).tolist() == pytest.approx([1, 0.5], abs=0.02)
+    for i in range(150):
+        metrics = agent.update(Batch(obs, tensor([0, 1]), tensor([-1.0, 0.8]), obs, torch.zeros(2)))
+        if i == 0:
+            assert metrics["td_error"].tolist() == pytest.approx([1, 0.8], abs=0.2)
+        if i % 50 == 10:
+            agent.turn_bases()
+    assert mean_value(agent.target(obs))[0].tolist() == pytest.approx([-1, 0.8], abs=0.05)
 
 
-@pytest.mark.parametrize("shape", [(6, 20), (20, 6), (6, 5, 2, 2)])
-def test_muon_steps_equal_pytorchs(shape):
-    """To 3%: PyTorch iterates in bf16."""
-    layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
-    ours, momentum = (torch.zeros(shape).contiguous(memory_format=layout) for _ in range(2))
-    theirs = ours.flatten(1).clone()
-    peer = torch.optim.Muon([theirs], 0.01, weight_decay=0, momentum=0.9, ns_steps=3, adjust_lr_fn="match_rms_adamw")
-    for _ in range(10):
-        ours.grad = torch.randn_like(ours)
-        theirs.grad = ours.grad.flatten(1).clone()
-        muon_step(ours, momentum, torch.tensor(0.01))
-        peer.step()
-    assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()
+def test_the_average_follows_by_tau_and_plays():
+    agent, obs = Agent(Args(tau=0.25), 6, CPU), torch.randint(256, (2, 4, 64, 64), dtype=torch.uint8)
+    before = [x.clone() for x in agent.target.parameters()]
+    agent.update(Batch(obs, tensor([0, 1]), torch.ones(2), obs, torch.ones(2)))
+    for old, average, new in zip(before, agent.target.parameters(), agent.online.parameters(), strict=True):
+        assert not torch.equal(old, new)
+        torch.testing.assert_close(average, 0.75 * old + 0.25 * new)
+    agent.target = lambda obs: certain(0, -30, 2, 1)[None]
+    assert agent.act(obs).tolist() == [2]
 
 
-def test_each_weight_has_exactly_one_optimiser():
-    agent = Agent(Args(), 6, CPU)
-    owned = [*agent.momenta, *agent.optimizer.param_groups[0]["params"]]
+def test_soap_is_adam_in_its_bases():
+    soap, rotated = Soap(torch.zeros(3, 5)), torch.zeros(3, 5)
+    left, right = (torch.linalg.qr(torch.randn(n, n)).Q for n in (3, 5))
+    soap.left_basis, soap.right_basis = left, right
+    adam = torch.optim.Adam([rotated], 1, (0.9, 0.99))
+    for t, grad in enumerate(torch.randn(6, 3, 5), 1):
+        rotated.zero_().grad = left.T @ grad @ right
+        adam.step()
+        torch.testing.assert_close(soap(grad) * (1 - 0.99**t) ** 0.5 / (1 - 0.9**t), -left @ rotated @ right.T)
+
+
+def test_soaps_bases_turn_to_the_singular_vectors_and_keep_the_momentum():
+    left, right = (torch.linalg.qr(torch.randn(n, 3)).Q for n in (3, 8))
+    grad = (left * tensor([4.0, 2, 1]) @ right.T).view(3, 2, 2, 2).contiguous(memory_format=torch.channels_last)
+    soap = Soap(grad)
+    torch.testing.assert_close(soap(grad), grad.sign())
+    for _ in range(20):
+        soap.turn_bases()
+    torch.testing.assert_close(soap.mean.abs(), torch.eye(3, 8) * tensor([[0.4], [0.2], [0.1]]))
+    torch.testing.assert_close(soap.left_basis @ soap.mean @ soap.right_basis.T, 0.1 * grad.flatten(1))
+
+
+def test_each_weight_has_exactly_one_optimiser_and_soaps_decay(monkeypatch):
+    agent, obs = Agent(Args(learning_rate=0.1, weight_decay=0.5), 6, CPU), torch.ones(1, 4, 64, 64)
+    owned = [*agent.soap, *agent.optimizer.param_groups[0]["params"]]
     assert sorted(map(id, owned)) == sorted(map(id, agent.online.parameters()))
-    assert [w.ndim for w in agent.momenta] == [4, 4, 4, 2]
+    assert [w.ndim for w in agent.soap] == [4, 4, 4, 4, 2]
+    monkeypatch.setattr(Soap, "__call__", lambda self, grad: torch.ones_like(grad))
+    expected = [0.95 * w - 0.1 for w in agent.soap]
+    agent.update(Batch(obs, tensor([0]), torch.ones(1), obs, torch.ones(1)))
+    torch.testing.assert_close(list(agent.soap), expected)
 
 
-def test_the_first_convolution_keeps_motion_and_damps_the_rest():
-    conv = speedrun.MotionConv2d(4, 4, 1)
-    conv.weight.data, conv.bias.data = torch.eye(4).view(4, 4, 1, 1), torch.zeros(4)
-    frames = tensor([[2.0, 2, 2, 2], [2, -2, 0, 0]]).view(2, 4, 1, 1)
-    torch.testing.assert_close(conv(frames).flatten(1), tensor([[0.2] * 4, [2, -2, 0, 0]]))
-
-
-def test_frames_lose_their_mean_and_are_scaled_once(spy):
-    network, inputs = speedrun.QuantileNetwork(Args(), 6), spy(speedrun.MotionConv2d, "forward")
+def test_frames_lose_their_mean_and_are_scaled_once():
+    agent, inputs = Agent(Args(), 6, CPU), []
     frames = tensor([49, 151], dtype=torch.uint8).view(2, 1, 1, 1).expand(2, 4, 64, 64)
-    network.center(frames)
-    assert network(frames).shape == (2, 6, 16)
-    assert [x.unique().item() for x in inputs[0][1]] == pytest.approx([-1.6, 1.6])
+    agent.center(frames)
+    for network in (agent.online, agent.target):
+        network.convs.register_forward_pre_hook(lambda _, x: inputs.extend(x[0]))
+        assert network(frames).shape == (2, 6, 61)
+    assert [x.unique().item() for x in inputs] == pytest.approx([-1.6, 1.6] * 2)
+
+
+def test_rows_are_drawn_by_priority_once_their_steps_are_complete():
+    buffer = speedrun.PrioritizedReplay(Args(buffer_size=10, num_envs=2, n_step=2), (4, 1), torch.uint8, CPU)
+    obs, no = np.zeros((2, 4, 1), np.uint8), np.zeros(2, bool)
+    step = Transition(obs, np.zeros(2, int), np.zeros(2), obs, no, no, no)
+    for _ in range(7):
+        buffer.add(step, obs)
+    buffer.prioritize(torch.arange(10), tensor([9, 9, 0, 0.5, 0.25, 0.25, 2, math.nan, 0.5, 0.5]))
+    buffer.add(step, obs)  # in place of the oldest two
+    expected = tensor([0.02, 0.5, 0.25, 0.25, 2, 1, 0.5, 0.5, 1, 1])
+    assert torch.equal(buffer.priority.roll(-int(buffer.start)), expected)
+    counts = torch.cat([buffer.draw(100, 2) for _ in range(100)]).bincount()
+    torch.testing.assert_close(counts / 10_000, expected[:8] / expected[:8].sum(), atol=0.02, rtol=0)
+
+
+def test_an_update_gives_the_rows_that_it_drew_their_errors(script, train, spy, monkeypatch):
+    monkeypatch.setattr(ale_py, "AtariVectorEnv", ScriptedEmulator)
+    gathers, priorities = spy(speedrun.ReplayBuffer, "gather"), spy(speedrun.PrioritizedReplay, "prioritize")
+    monkeypatch.setattr(Agent, "update", lambda *_: {"td_error": tensor([1.0, 4, 9, 16])})
+    train(f"{tiny_atari(script)} --total-timesteps 8 --priority-alpha 0.5 --n-step 2 --gamma 0.7")
+    assert gathers[-1][1] is priorities[-1][1] and gathers[-1][2:] == (2, 0.7)
+    assert priorities[-1][2].tolist() == [1, 2, 3, 4]
 
 
 def test_the_schedules_and_periods_that_the_loop_uses_across_a_resume(script, train, interrupted, spy, monkeypatch):
     monkeypatch.setattr(ale_py, "AtariVectorEnv", ScriptedEmulator)
-    samples, copies, rates, step = spy(speedrun.ReplayBuffer, "sample"), spy(Agent, "sync_target"), [], muon_step
-    monkeypatch.setattr(speedrun, "muon_step", lambda w, m, lr: rates.append(1000 * lr.item()) or step(w, m, lr))
-    flags = "--start-n-step 10 --n-step 2 --start-gamma 0 --gamma 0.9 --horizon-steps 160 --train-frequency 20"
-    flags += " --target-network-frequency 50 --exploration-fraction 0.5 --end-e 0.1 --log-frequency 51"
+    centers, turns, rates, update = spy(Agent, "center"), spy(Soap, "turn_bases"), [], Agent.update
+
+    def noted(agent, batch):
+        rates.append(1000 * agent.optimizer.param_groups[0]["lr"].item())
+        return update(agent, batch)
+
+    monkeypatch.setattr(Agent, "update", noted)
+    flags = "--learning-rate 0.001 --train-frequency 20 --basis-frequency 70"
+    flags += " --exploration-steps 100 --end-e 0.1 --log-frequency 51"
     interrupted(f"{tiny_atari(script)} {flags} --total-timesteps 200 --run-dir run", 50)
-    assert train("--resume run")["updates"] == 10 and len(copies) == 1 + 4  # the first shares the mean frame
-    seen = [samples[step // 20] for step in (20, 80, 160, 200)]
-    assert [call[2] for call in seen] == [9, 6, 2, 2]
-    assert [call[3].item() for call in seen] == pytest.approx([0.1125, 0.45, 0.9, 0.9])
-    assert [rates[0], rates[-1]] == pytest.approx([0.905, 0.005])
+    assert train("--resume run")["updates"] == 10 and len(centers) == 1 and len(turns) == 2 * 5
+    assert rates == pytest.approx([0.905 - 0.1 * i for i in range(10)])
     assert column("run", "progress", "epsilon") == pytest.approx([0.55, 0.1, 0.1, 0.1])
 
 
@@ -110,7 +174,7 @@ def test_the_log_gets_the_whole_score_and_the_learner_its_lives(script, train, s
 
 @pytest.mark.parametrize("settings", [{"env_id": "ALE/Breakout-v5"}, {"sticky_actions": 0.5}], ids=str)
 def test_its_games_are_the_references(settings):
-    settings = settings | {"env_kwargs": {"max_num_frames_per_episode": 1000}}
+    settings = {"env_id": "PongNoFrameskip-v4"} | settings | {"env_kwargs": {"max_num_frames_per_episode": 1000}}
     ours = started(speedrun, Args(**settings, threads=1), [1, 2])
     theirs = started(qrdqn_atari, qrdqn_atari.Args(**settings, frame_size=64), [1, 2])
     for action in np.random.default_rng(0).integers(4, size=(300, 2)):
@@ -121,12 +185,12 @@ def test_its_games_are_the_references(settings):
 
 def test_an_interrupted_run_equals_an_unbroken_one(script, train, interrupted, monkeypatch):
     monkeypatch.setattr(ale_py, "AtariVectorEnv", ScriptedEmulator)
-    flags = f"{tiny_atari(script)} --total-timesteps 48"
+    flags = f"{tiny_atari(script)} --total-timesteps 48 --basis-frequency 20"
     train(f"{flags} --run-dir whole")
     interrupted(f"{flags} --run-dir parts", 24)
     train("--resume parts")
     assert weight_hash("parts") == weight_hash("whole")
-    torch.testing.assert_close(*(checkpoint(x)["agent"]["momenta"] for x in ("parts", "whole")), rtol=0, atol=0)
+    torch.testing.assert_close(*(checkpoint(x)["agent"]["soap"] for x in ("parts", "whole")), rtol=0, atol=0)
 
 
 def test_the_video_shows_the_game_that_was_scored(script, train, spy):
@@ -150,7 +214,7 @@ def test_the_video_shows_the_game_that_was_scored(script, train, spy):
         ("--env-id CartPole-v1", "needs Atari"),
         ("--env-id Pong-v4", "frame skip of 4"),
         (f"--env-kwargs '{json.dumps({'mode': 1})}'", "only the settings"),
-        ("--buffer-size 303", "--start-n-step"),
+        ("--buffer-size 100", "--n-step"),
         ("--buffer-size 1e9", "GiB; lower --buffer-size"),
     ],
 )

@@ -56,7 +56,7 @@ def test_graphs_equal_eager_in_bf16(script, compare):
 def test_a_buffer_in_main_memory_works_with_graphs(script, compare, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, 2**30))
     assert script.buffer_device(0, torch.device("cuda"), "") == CPU
-    compare(flags(script) + " --prioritized" * hasattr(script, "PrioritizedReplay"))
+    compare(flags(script) + " --prioritized" * hasattr(script.Args, "prioritized"))
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_a_step_waits_for_the_gpu_once(script, train, monkeypatch, graphs):
         waits.append(sum("synchronizing" in str(warning.message) for warning in caught))
 
     monkeypatch.setattr(script.Run, "record_step", counted)
-    extra = " --prioritized" * hasattr(script, "PrioritizedReplay") + " --num-steps 99" * hasattr(script, "Rollout")
+    extra = " --prioritized" * hasattr(script.Args, "prioritized") + " --num-steps 99" * hasattr(script, "Rollout")
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
         try:
@@ -164,7 +164,7 @@ def test_a_run_resumes_across_devices(script, train, interrupted, first, second)
 def test_a_cuda_checkpoint_evaluates_where_there_is_no_gpu(script, train):
     train(f"{flags(script)} --cuda-graphs --run-dir run")
     out, err = start(script, ["--evaluate", "run"], env={"CUDA_VISIBLE_DEVICES": ""}).communicate()
-    assert len(json.loads(out or "{}").get("eval_returns", [])) == 10, err
+    assert len(json.loads(out or "{}").get("eval_returns", [])) == script.Args.eval_episodes, err
 
 
 def test_compiled_graphs_equal_eager(script, compare):

@@ -1,6 +1,6 @@
 """Short runs on `cuda` that between them take every branch that a CUDA graph can hold."""
 
-from helpers import is_dqn, off_policy, tiny, tiny_atari
+from helpers import off_policy, tiny, tiny_atari
 
 FRAMES = "--env-id BreakoutNoFrameskip-v4"
 MASKS = """--env-id control_tasks:Schedule-v0 --env-kwargs '{"strict": false}'"""  # the meta device only picks 0
@@ -12,7 +12,7 @@ VARIANTS = {
         "extras": f"{DQNS} --prioritized --huber --max-grad-norm 1",
     },
     "qrdqn_atari": {"plain": f"--kappa 0 {MASKS}", "extras": DQNS},
-    "speedrun_atari": {"plain": f"{FRAMES} --start-n-step 3 --n-step 2 --horizon-steps 48"},
+    "speedrun_atari": {"plain": f"{FRAMES} --n-step 2 --basis-frequency 28"},
     "ppo_atari": {"plain": "--no-norm-adv --num-steps 5 --num-minibatches 2", "extras": f"{EXTRAS} --target-kl 1"},
     "ppo_control": {
         "plain": "--num-steps 5 --num-minibatches 2",
@@ -32,5 +32,5 @@ def flags(script, variant="plain"):
     """The replay wraps around, and the target is copied, after the graphs have been captured."""
     own = VARIANTS[script.__name__][variant]
     common = "--device cuda --total-timesteps 60 --log-frequency 30" + " --buffer-size 40" * off_policy(script)
-    common += " --target-network-frequency 14" * is_dqn(script)
+    common += " --target-network-frequency 14" * hasattr(script.Args, "target_network_frequency")
     return f"{(tiny_atari if FRAMES in own else tiny)(script)} {common} {own}"

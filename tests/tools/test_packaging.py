@@ -115,7 +115,6 @@ SHARED = [  # scripts, and the definitions that they keep word for word
     ([*DQNS, "ppo_atari"], "Environments make_env Flat channels_first fit_convs atari_rules Body Encoder load_policy"),
     ([*DQNS, *PPOS], "parse_args"),
     ([*DQNS, "speedrun_atari"], "ReplayBuffer Batch"),
-    (["qrdqn_atari", "speedrun_atari"], "quantile_targets"),
     (DQNS, "evaluate epsilon_at epsilon_greedy Policy"),
     (["ddpg_continuous", "sacd_rnn_pomdp"], "MLP evaluate parse_args"),
     (CONTROL, "set_up init_from"),
