@@ -8,7 +8,8 @@
 It is dueling n-step DQN, which moves Q(s, a) towards r_1 + ... + gamma^(n-1) r_n + gamma^n max Q_target(s_n, .), with
 - a narrow, deep network that normalises every layer, on frames without their background;
 - values as histograms, learnt by cross-entropy (HL-Gauss, arXiv 2403.03950);
-- SOAP (arXiv 2409.11321) with weight decay, and a learning rate that ends at 0;
+- advantage learning, which widens the gaps between actions (arXiv 1512.04860), and a penalty for a lost life;
+- Muon (arXiv 2502.16982) with weight decay, and a learning rate that ends at 0;
 - transitions drawn by their last error, without importance weights (arXiv 2007.06049);
 - a moving average of the weights, which gives the targets, plays, and is evaluated.
 
@@ -67,17 +68,18 @@ class Args:
     init_from: str | None = None  # run folder, or its best.pt, from whose weights a new run starts
 
     total_timesteps: Free[Size] = 500_000  # steps to train for
-    learning_rate: Positive = 3e-3  # step size of SOAP and Adam at step 0; it falls linearly to 0
-    weight_decay: Share = 0.4  # an update shrinks SOAP's weights by this share of the learning rate
+    learning_rate: Positive = 2.5e-3  # step size of Muon and Adam at step 0; it falls linearly to 0
+    weight_decay: Share = 0.4  # an update shrinks Muon's weights by this share of the learning rate
     n_step: Size = 5  # steps of real reward in a target
     gamma: Share = 0.98  # discount per step
-    tau: Share = 0.08  # share of the way that the averaged weights move in an update
-    priority_alpha: Share = 0.6  # a transition is drawn in proportion to this power of its error
+    advantage_learning: Share = 0.6  # share of an action's gap to the best that is taken off its target
+    life_penalty: Share = 1.0  # taken off the reward when a life is lost
+    tau: Share = 0.05  # share of the way that the averaged weights move in an update
+    priority_alpha: Share = 0.5  # a transition is drawn in proportion to this power of its error
     buffer_size: Size = 100_000  # transitions in the replay
     batch_size: Size = 64  # transitions per update
     learning_starts: Count = 4_000  # steps of random play before the first update
     train_frequency: Size = 32  # steps between updates; at --num-envs, each hides one step of the emulators
-    basis_frequency: Size = 3_200  # steps between corrections of SOAP's axes
     end_e: Share = 0.005  # probability of a random action once exploration is over
     exploration_steps: Size = 20_000  # steps over which that probability falls from 1
 
@@ -127,12 +129,11 @@ def train(args: Args) -> dict[str, Any]:
                     if run.updates == 0:
                         agent.center(buffer.sample(1024, 1, args.gamma).next_obs)
                     run.record_update(update())
-                if step % args.basis_frequency == 0:
-                    agent.turn_bases()
             run.lap("learn")
 
+            penalty = np.float32(args.life_penalty) * (envs.lives > 0)  # the end of a game without lives is no loss
             transition, episodes = envs.recv()
-            obs = buffer.add(transition, envs.obs)
+            obs = buffer.add(transition._replace(reward=transition.reward - penalty * transition.terminated), envs.obs)
             run.step += args.num_envs
             run.lap("env")
             run.record_step(episodes, epsilon=epsilon, learning_rate=learning_rate)  # logs, evaluates and saves
@@ -216,8 +217,8 @@ class Agent:
         self.online = QNetwork(args, num_actions).to(device)
         self.target = copy.deepcopy(self.online).requires_grad_(False)  # the moving average
         body = [*self.online.convs.parameters(), *self.online.hidden.parameters()]
-        self.soap = {weight: Soap(weight) for weight in body if weight.ndim > 1}
-        rest = [weight for weight in self.online.parameters() if weight not in self.soap]
+        self.momenta = {weight: torch.zeros_like(weight) for weight in body if weight.ndim > 1}  # Muon's
+        rest = [weight for weight in self.online.parameters() if weight not in self.momenta]
         lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
         self.optimizer = torch.optim.Adam(rest, lr, betas=(0.9, 0.99), fused=True, capturable=args.cuda_graphs)
         if args.compile:
@@ -229,28 +230,27 @@ class Agent:
 
     def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss, and each row's value and absolute error."""
-        logits = of_action(self.online(batch.obs), batch.action)
+        logits = self.online(batch.obs)
+        values = mean_value(logits.detach())
+        q = of_action(values, batch.action)
         targets = batch.reward + batch.discount * mean_value(self.target(batch.next_obs)).amax(1)
-        q = mean_value(logits.detach())
-        return F.cross_entropy(logits, histogram(targets)), {"q_values": q, "td_error": (targets - q).abs()}
+        targets -= self.args.advantage_learning * (values.amax(1) - q).clamp(max=1)
+        loss = F.cross_entropy(of_action(logits, batch.action), histogram(targets))
+        return loss, {"q_values": q, "td_error": (targets - q).abs()}
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        """One step of Adam, of SOAP and of the average. Whatever this returns is logged, as its mean."""
+        """One step of Adam, of Muon and of the average. Whatever this returns is logged, as its mean."""
         loss, metrics = self.loss(batch)
         self.online.zero_grad()
         loss.backward()
         self.optimizer.step()
         with torch.no_grad():
             lr = self.optimizer.param_groups[0]["lr"]
-            for weight, soap in self.soap.items():
-                weight.sub_(lr * (soap(weight.grad) + self.args.weight_decay * weight))
+            for weight, momentum in self.momenta.items():
+                weight.sub_(lr * (muon(weight.grad, momentum) + self.args.weight_decay * weight))
             for average, weight in zip(self.target.parameters(), self.online.parameters(), strict=True):
                 average.lerp_(weight, self.args.tau)
         return {"td_loss": loss.detach()} | metrics
-
-    def turn_bases(self) -> None:
-        for soap in self.soap.values():
-            soap.turn_bases()
 
     def center(self, obs: Tensor) -> None:
         """Take the background from a sample of observations, unless --init-from has brought one."""
@@ -260,15 +260,14 @@ class Agent:
 
     def state_dict(self) -> dict[str, Any]:
         networks = {"online": self.online.state_dict(), "target": self.target.state_dict()}
-        return networks | {"optimizer": self.optimizer.state_dict(), "soap": [vars(x) for x in self.soap.values()]}
+        return networks | {"optimizer": self.optimizer.state_dict(), "momenta": list(self.momenta.values())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.online.load_state_dict(state["online"])
         self.target.load_state_dict(state["target"])
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
-        for soap, saved in zip(self.soap.values(), state["soap"], strict=True):
-            for name, x in vars(soap).items():
-                x.copy_(saved[name])
+        for momentum, saved in zip(self.momenta.values(), state["momenta"], strict=True):
+            momentum.copy_(saved)
 
 
 def of_action(values: Tensor, action: Tensor) -> Tensor:
@@ -294,31 +293,17 @@ def mean_value(logits: Tensor) -> Tensor:
     return logits.softmax(-1) @ (centers.sign() * centers.abs().expm1())
 
 
-class Soap:
-    """Adam for one weight matrix, along the eigenvectors of its gradients' row and column covariances."""
+def muon(grad: Any, momentum: Tensor) -> Tensor:
+    """A step's direction: Nesterov momentum, with its singular values pushed towards 1.
 
-    def __init__(self, weight: Tensor):
-        rows, columns = weight.flatten(1).shape
-        with weight.device:
-            self.left, self.right = torch.zeros(rows, rows), torch.zeros(columns, columns)  # the covariances
-            self.left_basis, self.right_basis = torch.eye(rows), torch.eye(columns)
-            self.mean, self.square = torch.zeros(rows, columns), torch.zeros(rows, columns)  # in those bases
-
-    def __call__(self, grad: Any) -> Tensor:
-        """The direction of a step. Adam's bias correction is left out, which costs the first steps a factor of 2."""
-        g = grad.flatten(1)
-        self.left.addmm_(g, g.T, beta=0.995, alpha=0.005)
-        self.right.addmm_(g.T, g, beta=0.995, alpha=0.005)
-        g = self.left_basis.T @ g @ self.right_basis
-        step = self.mean.lerp_(g, 0.1) / (self.square.lerp_(g * g, 0.01).sqrt() + 1e-10)
-        return (self.left_basis @ step @ self.right_basis.T).view(grad.shape)
-
-    def turn_bases(self) -> None:
-        """One power iteration towards the eigenvectors. The momentum keeps its direction among the weights."""
-        mean = self.left_basis @ self.mean @ self.right_basis.T
-        self.left_basis.copy_(torch.linalg.qr(self.left @ self.left_basis).Q)
-        self.right_basis.copy_(torch.linalg.qr(self.right @ self.right_basis).Q)
-        self.mean.copy_(self.left_basis.T @ mean @ self.right_basis)
+    torch.optim.Muon takes no convolutions, and works in bf16, which many CPUs lack.
+    """
+    x = grad.lerp(momentum.lerp_(grad, 0.1), 0.9).flatten(1)
+    x = x / (x.norm() + 1e-12)
+    for _ in range(3):  # Newton-Schulz iterations
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.view(grad.shape) * 0.2 * max(x.shape) ** 0.5  # about the size of Adam's
 
 
 class QNetwork(nn.Module):

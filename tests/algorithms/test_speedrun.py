@@ -13,7 +13,7 @@ import qrdqn_atari
 import speedrun_atari as speedrun
 import torch
 from helpers import CPU, checkpoint, column, held, started, tiny_atari, weight_hash
-from speedrun_atari import Agent, Args, Batch, Soap, Transition, histogram, mean_value
+from speedrun_atari import Agent, Args, Batch, Transition, histogram, mean_value, muon
 from torch import tensor
 from toy_envs import ScriptedEmulator
 
@@ -44,7 +44,7 @@ def test_the_mean_of_a_histogram_is_its_value():
 
 
 def test_the_loss_by_hand():
-    agent, best = Agent(Args(), 3, CPU), math.e - 1
+    agent, best = Agent(Args(advantage_learning=0), 3, CPU), math.e - 1
     online = torch.zeros(2, 3, 61)
     online[0, 2, 30] = math.log(2)  # twice the weight on the bin of 0
     online[1, 0] = certain(-10)[0] / 5
@@ -56,16 +56,24 @@ def test_the_loss_by_hand():
     assert metrics["td_error"].tolist() == pytest.approx([0, 0], abs=1e-5)
 
 
-def test_it_learns_the_values_of_two_actions_that_end_the_episode():
-    agent = Agent(Args(), 2, CPU)
+def test_advantage_learning_lowers_a_target_by_its_actions_gap(spy):
+    agent, targets = Agent(Args(advantage_learning=0.5), 3, CPU), spy(speedrun, "histogram")
+    online = certain(5, 0, -10).requires_grad_()  # gaps of 0, e^0.5 - 1, and 2.4 cut to 1
+    agent.online, agent.target = (lambda _: online.expand(3, 3, 61)), (lambda _: certain(0).expand(3, 3, 61))
+    agent.loss(Batch(None, tensor([0, 1, 2]), torch.ones(3), None, torch.ones(3)))
+    assert targets[0][0].tolist() == pytest.approx([1, 1 - math.expm1(0.5) / 2, 0.5])
+    assert not targets[0][0].requires_grad
+
+
+def test_it_learns_the_best_value_and_a_wider_gap():
+    """Two actions end the episode with 1 and 0.8. The gap settles at 0.2 / (1 - alpha)."""
+    agent = Agent(Args(advantage_learning=0.6), 2, CPU)
     obs = torch.randint(256, (1, 4, 64, 64), dtype=torch.uint8).expand(2, -1, -1, -1)
-    for i in range(150):
-        metrics = agent.update(Batch(obs, tensor([0, 1]), tensor([-1.0, 0.8]), obs, torch.zeros(2)))
+    for i in range(200):
+        metrics = agent.update(Batch(obs, tensor([0, 1]), tensor([1, 0.8]), obs, torch.zeros(2)))
         if i == 0:
             assert metrics["td_error"].tolist() == pytest.approx([1, 0.8], abs=0.2)
-        if i % 50 == 10:
-            agent.turn_bases()
-    assert mean_value(agent.target(obs))[0].tolist() == pytest.approx([-1, 0.8], abs=0.05)
+    assert mean_value(agent.target(obs))[0].tolist() == pytest.approx([1, 0.5], abs=0.05)
 
 
 def test_the_average_follows_by_tau_and_plays():
@@ -79,37 +87,30 @@ def test_the_average_follows_by_tau_and_plays():
     assert agent.act(obs).tolist() == [2]
 
 
-def test_soap_is_adam_in_its_bases():
-    soap, rotated = Soap(torch.zeros(3, 5)), torch.zeros(3, 5)
-    left, right = (torch.linalg.qr(torch.randn(n, n)).Q for n in (3, 5))
-    soap.left_basis, soap.right_basis = left, right
-    adam = torch.optim.Adam([rotated], 1, (0.9, 0.99))
-    for t, grad in enumerate(torch.randn(6, 3, 5), 1):
-        rotated.zero_().grad = left.T @ grad @ right
-        adam.step()
-        torch.testing.assert_close(soap(grad) * (1 - 0.99**t) ** 0.5 / (1 - 0.9**t), -left @ rotated @ right.T)
+@pytest.mark.parametrize("shape", [(6, 20), (20, 6), (6, 5, 2, 2)])
+def test_muons_steps_equal_pytorchs(shape):
+    """To 3%: PyTorch iterates in bf16."""
+    layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+    ours, momentum = (torch.zeros(shape).contiguous(memory_format=layout) for _ in range(2))
+    theirs = ours.flatten(1).clone()
+    peer = torch.optim.Muon([theirs], 0.01, weight_decay=0, momentum=0.9, ns_steps=3, adjust_lr_fn="match_rms_adamw")
+    for _ in range(10):
+        grad = torch.randn_like(ours)
+        theirs.grad = grad.flatten(1).clone()
+        ours -= 0.01 * muon(grad, momentum)
+        peer.step()
+    assert (ours.flatten(1) - theirs).norm() < 0.03 * theirs.norm()
 
 
-def test_soaps_bases_turn_to_the_singular_vectors_and_keep_the_momentum():
-    left, right = (torch.linalg.qr(torch.randn(n, 3)).Q for n in (3, 8))
-    grad = (left * tensor([4.0, 2, 1]) @ right.T).view(3, 2, 2, 2).contiguous(memory_format=torch.channels_last)
-    soap = Soap(grad)
-    torch.testing.assert_close(soap(grad), grad.sign())
-    for _ in range(20):
-        soap.turn_bases()
-    torch.testing.assert_close(soap.mean.abs(), torch.eye(3, 8) * tensor([[0.4], [0.2], [0.1]]))
-    torch.testing.assert_close(soap.left_basis @ soap.mean @ soap.right_basis.T, 0.1 * grad.flatten(1))
-
-
-def test_each_weight_has_exactly_one_optimiser_and_soaps_decay(monkeypatch):
+def test_each_weight_has_exactly_one_optimiser_and_muons_decay(monkeypatch):
     agent, obs = Agent(Args(learning_rate=0.1, weight_decay=0.5), 6, CPU), torch.ones(1, 4, 64, 64)
-    owned = [*agent.soap, *agent.optimizer.param_groups[0]["params"]]
+    owned = [*agent.momenta, *agent.optimizer.param_groups[0]["params"]]
     assert sorted(map(id, owned)) == sorted(map(id, agent.online.parameters()))
-    assert [w.ndim for w in agent.soap] == [4, 4, 4, 4, 2]
-    monkeypatch.setattr(Soap, "__call__", lambda self, grad: torch.ones_like(grad))
-    expected = [0.95 * w - 0.1 for w in agent.soap]
+    assert [w.ndim for w in agent.momenta] == [4, 4, 4, 4, 2]
+    monkeypatch.setattr(speedrun, "muon", lambda grad, momentum: torch.ones_like(grad))
+    expected = [0.95 * w - 0.1 for w in agent.momenta]
     agent.update(Batch(obs, tensor([0]), torch.ones(1), obs, torch.ones(1)))
-    torch.testing.assert_close(list(agent.soap), expected)
+    torch.testing.assert_close(list(agent.momenta), expected)
 
 
 def test_frames_lose_their_mean_and_are_scaled_once():
@@ -147,17 +148,17 @@ def test_an_update_gives_the_rows_that_it_drew_their_errors(script, train, spy, 
 
 def test_the_schedules_and_periods_that_the_loop_uses_across_a_resume(script, train, interrupted, spy, monkeypatch):
     monkeypatch.setattr(ale_py, "AtariVectorEnv", ScriptedEmulator)
-    centers, turns, rates, update = spy(Agent, "center"), spy(Soap, "turn_bases"), [], Agent.update
+    centers, rates, update = spy(Agent, "center"), [], Agent.update
 
     def noted(agent, batch):
         rates.append(1000 * agent.optimizer.param_groups[0]["lr"].item())
         return update(agent, batch)
 
     monkeypatch.setattr(Agent, "update", noted)
-    flags = "--learning-rate 0.001 --train-frequency 20 --basis-frequency 70"
+    flags = "--learning-rate 0.001 --train-frequency 20"
     flags += " --exploration-steps 100 --end-e 0.1 --log-frequency 51"
     interrupted(f"{tiny_atari(script)} {flags} --total-timesteps 200 --run-dir run", 50)
-    assert train("--resume run")["updates"] == 10 and len(centers) == 1 and len(turns) == 2 * 5
+    assert train("--resume run")["updates"] == 10 and len(centers) == 1
     assert rates == pytest.approx([0.905 - 0.1 * i for i in range(10)])
     assert column("run", "progress", "epsilon") == pytest.approx([0.55, 0.1, 0.1, 0.1])
 
@@ -168,8 +169,15 @@ def test_the_log_gets_the_whole_score_and_the_learner_its_lives(script, train, s
     result = train(f"{tiny_atari(script)} --total-timesteps 6 --eval-episodes 1 --run-dir run")
     batch = held(adds[0][0])
     assert column("run", "episodes", "return") == result["eval_returns"] == [21]
-    assert batch.reward.tolist() == batch.discount.tolist() == [1, 0, 1, 0, 1, 0]
+    assert batch.reward.tolist() == [1, -1, 1, -1, 1, -1] and batch.discount.tolist() == [1, 0, 1, 0, 1, 0]
     assert batch.action[::2].tolist() == [1, 1, 1]
+
+
+def test_the_end_of_a_game_without_lives_costs_nothing(script, train, spy):
+    adds = spy(speedrun.PrioritizedReplay, "add")
+    flags = "--total-timesteps 1200 --learning-starts 2000 --buffer-size 2000 --run-dir run"
+    train(f"{tiny_atari(script)} --env-id ALE/Pong-v5 {flags}")
+    assert [t.reward.item() for _, t, _ in adds if t.terminated] == [-1]
 
 
 @pytest.mark.parametrize("settings", [{"env_id": "ALE/Breakout-v5"}, {"sticky_actions": 0.5}], ids=str)
@@ -185,12 +193,12 @@ def test_its_games_are_the_references(settings):
 
 def test_an_interrupted_run_equals_an_unbroken_one(script, train, interrupted, monkeypatch):
     monkeypatch.setattr(ale_py, "AtariVectorEnv", ScriptedEmulator)
-    flags = f"{tiny_atari(script)} --total-timesteps 48 --basis-frequency 20"
+    flags = f"{tiny_atari(script)} --total-timesteps 48"
     train(f"{flags} --run-dir whole")
     interrupted(f"{flags} --run-dir parts", 24)
     train("--resume parts")
     assert weight_hash("parts") == weight_hash("whole")
-    torch.testing.assert_close(*(checkpoint(x)["agent"]["soap"] for x in ("parts", "whole")), rtol=0, atol=0)
+    torch.testing.assert_close(*(checkpoint(x)["agent"]["momenta"] for x in ("parts", "whole")), rtol=0, atol=0)
 
 
 def test_the_video_shows_the_game_that_was_scored(script, train, spy):

@@ -12,7 +12,7 @@ VARIANTS = {
         "extras": f"{DQNS} --prioritized --huber --max-grad-norm 1",
     },
     "qrdqn_atari": {"plain": f"--kappa 0 {MASKS}", "extras": DQNS},
-    "speedrun_atari": {"plain": f"{FRAMES} --n-step 2 --basis-frequency 28"},
+    "speedrun_atari": {"plain": f"{FRAMES} --n-step 2"},
     "ppo_atari": {"plain": "--no-norm-adv --num-steps 5 --num-minibatches 2", "extras": f"{EXTRAS} --target-kl 1"},
     "ppo_control": {
         "plain": "--num-steps 5 --num-minibatches 2",
