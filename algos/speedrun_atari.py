@@ -131,9 +131,10 @@ def train(args: Args) -> dict[str, Any]:
                     run.record_update(update())
             run.lap("learn")
 
-            penalty = np.float32(args.life_penalty) * (envs.lives > 0)  # the end of a game without lives is no loss
+            has_lives = envs.lives > 0  # the end of a game without lives, such as Pong, is no loss
             transition, episodes = envs.recv()
-            obs = buffer.add(transition._replace(reward=transition.reward - penalty * transition.terminated), envs.obs)
+            penalty = np.float32(args.life_penalty) * (has_lives & transition.terminated)
+            obs = buffer.add(transition._replace(reward=transition.reward - penalty), envs.obs)
             run.step += args.num_envs
             run.lap("env")
             run.record_step(episodes, epsilon=epsilon, learning_rate=learning_rate)  # logs, evaluates and saves

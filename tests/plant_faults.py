@@ -57,7 +57,7 @@ FAULTS = [
     Fault("a gap that narrows", SPEEDRUN,
           "targets -= self.args", "targets += self.args", "lowers_a_target_by_its_actions_gap"),
     Fault("a penalty in a game without lives", SPEEDRUN,
-          "(envs.lives > 0)", "(envs.lives >= 0)", "without_lives_costs_nothing"),
+          "envs.lives > 0", "envs.lives >= 0", "without_lives_costs_nothing"),
     Fault("a target never copied", DQNS,
           "args.target_network_frequency == 0", "args.target_network_frequency < 0", "periods_ignore"),
     Fault("a target copied the wrong way", DQNS,
