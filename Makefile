@@ -7,7 +7,7 @@ MAKEFLAGS += --keep-going
 
 # Learns Pong with sticky actions, then plays 20 games. More flags: make pong ARGS="--seed 2"
 pong: .venv/requirements.installed
-	$(BIN)/python algos/speedrun_atari.py --env-id ALE/Pong-v5 --total-timesteps 300000 $(ARGS)
+	$(BIN)/python algos/speedrun_atari.py --env-id ALE/Pong-v5 $(ARGS)
 
 # Tests, times and trains on a CUDA card. DEVICE=cpu rehearses the same commands at a tiny size.
 DEVICE := cuda

@@ -67,12 +67,12 @@ class Args:
     evaluate: Free[str | None] = None  # run folder, or its best.pt, whose agent to evaluate, without training
     init_from: str | None = None  # run folder, or its best.pt, from whose weights a new run starts
 
-    total_timesteps: Free[Size] = 500_000  # steps to train for
+    total_timesteps: Free[Size] = 400_000  # steps to train for
     learning_rate: Positive = 2.5e-3  # step size of Muon and Adam at step 0; it falls linearly to 0
     weight_decay: Share = 0.4  # an update shrinks Muon's weights by this share of the learning rate
     n_step: Size = 5  # steps of real reward in a target
     gamma: Share = 0.98  # discount per step
-    advantage_learning: Share = 0.6  # share of an action's gap to the best that is taken off its target
+    advantage_learning: Share = 0.6  # share of an action's gap to the best, up to 1, that its target loses
     life_penalty: Share = 1.0  # taken off the reward when a life is lost
     tau: Share = 0.05  # share of the way that the averaged weights move in an update
     priority_alpha: Share = 0.5  # a transition is drawn in proportion to this power of its error
@@ -109,7 +109,7 @@ class Args:
 def train(args: Args) -> dict[str, Any]:
     """Train, resume or evaluate, as `args` says, and return the result."""
     envs, machine = Environments(args), set_up(args, atari=True)
-    torch.set_num_threads(math.ceil(torch.get_num_threads() / 2))  # the emulators run undisturbed on the other half
+    torch.set_num_threads(math.ceil(torch.get_num_threads() / 2))  # leaves cores free for the emulators
     agent = Agent(machine, envs.num_actions, torch.device(machine.device))
     if args.evaluate:
         return evaluate_saved(args, envs, agent, Path(args.evaluate))
@@ -164,7 +164,7 @@ def steps_due(args: Args, run: Run, ready: bool) -> Iterator[int]:
 
 def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, stop: Callable = lambda: None) -> dict:
     """The true scores of whole episodes, in fresh environments. The emulator ends each, however long the `longest`."""
-    count = 1 if args.capture_video else max(1, min(args.num_envs, args.eval_episodes))
+    count = 1 if args.capture_video else max(1, min(5, args.eval_episodes))  # few, as all run until the last game ends
     quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
     envs, seeds = Environments(args, evaluation=True), env_seeds(args.seed, 0, count, evaluation=True)
     rng, returns = np.random.default_rng(seeds), list[float]()
@@ -230,7 +230,7 @@ class Agent:
         return mean_value(self.target(obs)).argmax(1)
 
     def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss, and each row's value and absolute error."""
+        """The loss, and each row's value and absolute error. The error sets the row's priority."""
         logits = self.online(batch.obs)
         values = mean_value(logits.detach())
         q = of_action(values, batch.action)
@@ -255,9 +255,9 @@ class Agent:
 
     def center(self, obs: Tensor) -> None:
         """Take the background from a sample of observations, unless --init-from has brought one."""
-        mean, known = obs[:, -1].float().mean(0)[..., None], self.online.mean_frame
+        mean, brought = obs[:, -1].float().mean(0)[..., None], self.online.mean_frame
         for network in (self.online, self.target):
-            network.mean_frame.copy_(known.where(known.any(), mean))
+            network.mean_frame.copy_(torch.where(brought.any(), brought, mean))
 
     def state_dict(self) -> dict[str, Any]:
         networks = {"online": self.online.state_dict(), "target": self.target.state_dict()}
@@ -277,21 +277,23 @@ def of_action(values: Tensor, action: Tensor) -> Tensor:
     return values.take_along_dim(action.view(-1, *[1] * (values.ndim - 1)), 1).squeeze(1)
 
 
-BINS, WIDTH = 61, 0.1  # even in sign(v) log(1 + |v|): fine near 0, and out to values of 19
+BINS, WIDTH = 61, 0.12  # even in asinh(v): fine near 0, and out to values of 18
+DEVIATION = 0.75  # of a target's histogram, in bins
 
 
 def histogram(values: Tensor) -> Tensor:
-    """A normal distribution around each of `values` [B], with a deviation of 0.75 bins, as shares of bins: [B, N]."""
-    position = (values.sign() * values.abs().log1p() / WIDTH).clamp(-BINS / 2, BINS / 2)
+    """A normal distribution around each of `values` [B], as shares of bins: [B, N]."""
+    position = (values.asinh() / WIDTH).clamp(-BINS / 2, BINS / 2)
     edges = torch.arange(BINS + 1, device=values.device) - BINS / 2
-    shares = torch.special.ndtr((edges - position[:, None]) / 0.75).diff()
+    shares = torch.special.ndtr((edges - position[:, None]) / DEVIATION).diff()
     return shares / shares.sum(1, keepdim=True)
 
 
 def mean_value(logits: Tensor) -> Tensor:
     """The means of histograms: [..., N] to [...]."""
     centers = (torch.arange(BINS, device=logits.device) - BINS // 2) * WIDTH
-    return logits.softmax(-1) @ (centers.sign() * centers.abs().expm1())
+    inflation = math.exp(WIDTH**2 * (DEVIATION**2 + 1 / 12) / 2)  # of a mean by `histogram`; targets would compound it
+    return logits.softmax(-1) @ (centers.sinh() / inflation)
 
 
 def muon(grad: Any, momentum: Tensor) -> Tensor:
@@ -299,7 +301,8 @@ def muon(grad: Any, momentum: Tensor) -> Tensor:
 
     torch.optim.Muon takes no convolutions, and works in bf16, which many CPUs lack.
     """
-    x = grad.lerp(momentum.lerp_(grad, 0.1), 0.9).flatten(1)
+    momentum.lerp_(grad, 0.1)
+    x = grad.lerp(momentum, 0.9).flatten(1)
     x = x / (x.norm() + 1e-12)
     for _ in range(3):  # Newton-Schulz iterations
         gram = x @ x.T

@@ -22,7 +22,7 @@ REMOVALS: dict[str, tuple[str, dict[str, str]]] = {
         "",
         {
             "BINS, WIDTH = 61,": "BINS, WIDTH = 1,",
-            "logits.softmax(-1) @ (centers.sign() * centers.abs().expm1())": "logits[..., 0]",
+            "logits.softmax(-1) @ (centers.sinh() / inflation)": "logits[..., 0]",
             "cross_entropy(of_action(logits, batch.action), histogram(targets))": (
                 "huber_loss(of_action(logits, batch.action)[:, 0], targets)"
             ),
@@ -51,7 +51,7 @@ def main(
     out: Path,
     /,
     tasks: tuple[str, ...] = ("ALE/Pong-v5", "ALE/Seaquest-v5"),
-    seeds: tuple[int, ...] = (190, 191),
+    seeds: tuple[int, ...] = (191,),
     flags: str = "--total-timesteps 160000 --precision fp32 --eval-episodes 10",
 ) -> None:
     """Write the copies and their experiment, and sweep it.

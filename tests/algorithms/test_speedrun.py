@@ -21,13 +21,18 @@ pytestmark = pytest.mark.scripts("speedrun_atari")
 
 
 def certain(*bins):
-    """Logits with all their weight on one bin each, counted from the middle. Bin k stands for e^(k / 10) - 1."""
+    """Logits with all their weight on one bin each, counted from the middle."""
     return 100 * torch.eye(61)[30 + tensor(bins)]
+
+
+def worth(k):
+    """What bin k counts for in a mean."""
+    return math.sinh(0.12 * k) / 1.004661
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_histogram_by_hand(sign):
-    normal = NormalDist(30 + sign * 10 * math.log(2), 0.75)
+    normal = NormalDist(30 + sign * math.asinh(1) / 0.12, 0.75)
     expected = [normal.cdf(i + 0.5) - normal.cdf(i - 0.5) for i in range(61)]
     assert histogram(tensor([sign * 1.0]))[0].tolist() == pytest.approx(expected, abs=1e-6)
 
@@ -38,30 +43,38 @@ def test_a_value_beyond_the_bins_goes_to_the_last_ones():
 
 
 def test_the_mean_of_a_histogram_is_its_value():
-    assert mean_value(certain(-10, 0, 20)).tolist() == pytest.approx([1 - math.e, 0, math.e**2 - 1], abs=1e-5)
-    values = torch.linspace(-14, 14, 999)
-    torch.testing.assert_close(mean_value(histogram(values).log()), values, rtol=0.004, atol=0.004)
+    assert mean_value(certain(-10, 0, 20)).tolist() == pytest.approx([worth(-10), 0, worth(20)], abs=1e-5)
+    values = torch.linspace(-12, 12, 999)
+    torch.testing.assert_close(mean_value(histogram(values).log()), values, rtol=3e-5, atol=1e-5)
+
+
+def test_backups_at_a_long_horizon_do_not_inflate_a_value():
+    true, values = tensor([-5, 0, 0.1, 1]), torch.ones(4)
+    for _ in range(3000):
+        values = mean_value(histogram(0.003 * true + 0.997 * values).log())
+    torch.testing.assert_close(values, true, rtol=0, atol=0.01)
 
 
 def test_the_loss_by_hand():
-    agent, best = Agent(Args(advantage_learning=0), 3, CPU), math.e - 1
+    agent, best = Agent(Args(advantage_learning=0), 3, CPU), worth(10)
     online = torch.zeros(2, 3, 61)
     online[0, 2, 30] = math.log(2)  # twice the weight on the bin of 0
     online[1, 0] = certain(-10)[0] / 5
     agent.online, agent.target = {"now": online}.get, {"next": certain(-20, 10, 5).expand(2, 3, 61)}.get
-    loss, metrics = agent.loss(Batch("now", tensor([2, 0]), tensor([-best / 2, -best]), "next", tensor([0.5, 0])))
-    own_bin = 2 * NormalDist(0, 0.75).cdf(0.5) - 1  # the targets are 0 and -best: each the middle of a bin
+    reward = tensor([-best / 2, -math.sinh(1.2)])
+    loss, metrics = agent.loss(Batch("now", tensor([2, 0]), reward, "next", tensor([0.5, 0])))
+    own_bin = 2 * NormalDist(0, 0.75).cdf(0.5) - 1  # the targets are the middles of bins 0 and -10
     assert loss == pytest.approx((math.log(62) - own_bin * math.log(2) + 20 * (1 - own_bin)) / 2, rel=1e-5)
     assert metrics["q_values"].tolist() == pytest.approx([0, -best], abs=1e-5)
-    assert metrics["td_error"].tolist() == pytest.approx([0, 0], abs=1e-5)
+    assert metrics["td_error"].tolist() == pytest.approx([0, math.sinh(1.2) - best], abs=1e-5)
 
 
 def test_advantage_learning_lowers_a_target_by_its_actions_gap(spy):
     agent, targets = Agent(Args(advantage_learning=0.5), 3, CPU), spy(speedrun, "histogram")
-    online = certain(5, 0, -10).requires_grad_()  # gaps of 0, e^0.5 - 1, and 2.4 cut to 1
+    online = certain(5, 0, -10).requires_grad_()  # gaps of 0, 0.63, and 2.1 cut to 1
     agent.online, agent.target = (lambda _: online.expand(3, 3, 61)), (lambda _: certain(0).expand(3, 3, 61))
     agent.loss(Batch(None, tensor([0, 1, 2]), torch.ones(3), None, torch.ones(3)))
-    assert targets[0][0].tolist() == pytest.approx([1, 1 - math.expm1(0.5) / 2, 0.5])
+    assert targets[0][0].tolist() == pytest.approx([1, 1 - worth(5) / 2, 0.5])
     assert not targets[0][0].requires_grad
 
 
