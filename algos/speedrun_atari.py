@@ -6,10 +6,11 @@
 """Our quickest recipe for Atari on a CPU. It is no paper's algorithm: to build on one, copy qrdqn_atari.py instead.
 
 It is dueling n-step DQN, which moves Q(s, a) towards r_1 + ... + gamma^(n-1) r_n + gamma^n max Q_target(s_n, .), with
-- a narrow, deep network, on frames without their background;
+- a narrow, deep network that normalises every layer, on frames without their background;
 - values as histograms, learnt by cross-entropy (HL-Gauss, arXiv 2403.03950);
 - advantage learning, which widens the gaps between actions (arXiv 1512.04860), and a penalty for a lost life;
 - Muon (arXiv 2502.16982) with weight decay, and a learning rate that ends at 0;
+- transitions drawn by their last error, without importance weights (arXiv 2007.06049);
 - a moving average of the weights, which gives the targets, plays, and is evaluated.
 
 Shapes: B batch, E environments, A actions, N bins, K stacked frames, H and W pixels.
@@ -74,6 +75,7 @@ class Args:
     advantage_learning: Share = 0.6  # share of an action's gap to the best, up to 1, that its target loses
     life_penalty: Share = 1.0  # taken off the reward when a life is lost
     tau: Share = 0.05  # share of the way that the averaged weights move in an update
+    priority_alpha: Share = 0.5  # a transition is drawn in proportion to this power of its error
     buffer_size: Size = 100_000  # transitions in the replay
     batch_size: Size = 64  # transitions per update
     learning_starts: Count = 4_000  # steps of random play before the first update
@@ -111,7 +113,7 @@ def train(args: Args) -> dict[str, Any]:
     agent = Agent(machine, envs.num_actions, torch.device(machine.device))
     if args.evaluate:
         return evaluate_saved(args, envs, agent, Path(args.evaluate))
-    buffer = ReplayBuffer(args, (4, 64, 64), torch.uint8, agent.device)
+    buffer = PrioritizedReplay(args, (4, 64, 64), torch.uint8, agent.device)
 
     with ExitStack() as exits:
         run = Run(args, envs, agent, buffer, exits)
@@ -139,9 +141,12 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish()
 
 
-def learn(args: Args, agent: Agent, buffer: ReplayBuffer) -> dict[str, Tensor]:
+def learn(args: Args, agent: Agent, buffer: PrioritizedReplay) -> dict[str, Tensor]:
     """One update. It stays on the device, so that it can be a CUDA graph."""
-    return agent.update(buffer.sample(args.batch_size, args.n_step, args.gamma))
+    index = buffer.draw(args.batch_size, args.n_step)
+    metrics = agent.update(buffer.gather(index, args.n_step, args.gamma))
+    buffer.prioritize(index, metrics["td_error"] ** args.priority_alpha)
+    return metrics
 
 
 def steps_due(args: Args, run: Run, ready: bool) -> Iterator[int]:
@@ -225,7 +230,7 @@ class Agent:
         return mean_value(self.target(obs)).argmax(1)
 
     def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss, and each row's value and absolute error."""
+        """The loss, and each row's value and absolute error. The error sets the row's priority."""
         logits = self.online(batch.obs)
         values = mean_value(logits.detach())
         q = of_action(values, batch.action)
@@ -313,9 +318,9 @@ class QNetwork(nn.Module):
         self.bf16 = args.precision == "bf16"
         self.mean_frame = nn.Buffer(torch.zeros(64, 64, 4))
         self.convs = nn.Sequential(conv(4, 16, 4, 4), conv(16, 32, 3, 2), conv(32, 32, 3, 1), conv(32, 32, 3, 2))
-        self.hidden = nn.Sequential(nn.Linear(32 * 4 * 4, 128), nn.ReLU())
+        self.hidden = nn.Sequential(nn.Linear(32 * 4 * 4, 128), nn.LayerNorm(128), nn.ReLU())
         self.head = nn.Linear(128, (1 + num_actions) * BINS)
-        for weight in self.head.parameters():  # so that the actions start level
+        for weight in self.head.parameters():  # LayerNorm's large features would start the actions far apart
             weight.data *= 0.05
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -332,7 +337,7 @@ class QNetwork(nn.Module):
 def conv(inputs: int, outputs: int, size: int, stride: int) -> nn.Module:
     layer = nn.Conv2d(inputs, outputs, size, stride, padding=(size - stride + 1) // 2)
     nn.init.zeros_(layer.get_parameter("bias"))  # random biases would drown what moves
-    return nn.Sequential(layer, nn.ReLU(inplace=True))
+    return nn.Sequential(layer, nn.GroupNorm(1, outputs), nn.ReLU(inplace=True))
 
 
 # ---- Buffer ----
@@ -421,6 +426,29 @@ class ReplayBuffer:
         self.recount()
         newest = (self.rows_added - self.num_envs) % self.size
         self.data["truncated"][newest : newest + self.num_envs] = True  # a resumed run starts new episodes
+
+
+class PrioritizedReplay(ReplayBuffer):
+    """Draws rows by priority from a uniform shortlist, so that a draw costs the same however many rows are held."""
+
+    def __init__(self, args: Args, obs_shape: Sequence[int], dtype: torch.dtype, device: torch.device):
+        super().__init__(args, obs_shape, dtype, device)
+        self.priority = self.data["priority"] = torch.ones(self.size, device=self.device)
+
+    def add(self, t: Transition, obs: np.ndarray) -> Tensor:
+        row = self.rows_added % self.size
+        self.priority[row : row + self.num_envs].fill_(1)  # as if its error were a whole reward
+        return super().add(t, obs)
+
+    def draw(self, batch_size: int, n_step: int) -> Tensor:
+        """Indices for `gather`."""
+        complete = self.held - (n_step - 1) * self.num_envs
+        index = torch.randint(2**62, (16 * batch_size,), device=self.device) % complete
+        return index[self.priority[(self.start + index) % self.size].multinomial(batch_size)]
+
+    def prioritize(self, index: Tensor, priority: Tensor) -> None:
+        priority = priority.to(self.device).nan_to_num(1, 1, 1)  # the log reports a NaN
+        self.priority[(self.start + index) % self.size] = priority.clamp(min=0.02)  # so that every row comes again
 
 
 # ---- Environment ----

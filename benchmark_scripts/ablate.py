@@ -14,6 +14,7 @@ from toolkit.machine import ALGOS
 # For each row of the table: its flags, and the edits to a copy of the script.
 REMOVALS: dict[str, tuple[str, dict[str, str]]] = {
     "nothing": ("", {}),
+    "priorities": ("--priority-alpha 0", {}),
     "advantage learning": ("--advantage-learning 0", {}),
     "dueling": ("", {"return value + advantage - advantage.mean(1, keepdim=True)": "return advantage"}),
     "weight decay": ("--weight-decay 0", {}),
@@ -27,6 +28,7 @@ REMOVALS: dict[str, tuple[str, dict[str, str]]] = {
             ),
         },
     ),
+    "normalisation": ("", {"nn.GroupNorm(1, outputs), ": "", "nn.LayerNorm(128), ": ""}),
     "centring": ("", {"x.sub_(self.mean_frame).mul_(8 / 255)": "x.mul_(1 / 255)"}),
     "average": ("--tau 1", {}),
     "falling rate": ("", {"(1 - step / args.total_timesteps)": "0.5"}),

@@ -13,7 +13,7 @@ import qrdqn_atari
 import speedrun_atari as speedrun
 import torch
 from helpers import CPU, checkpoint, column, held, started, tiny_atari, weight_hash
-from speedrun_atari import Agent, Args, Batch, histogram, mean_value, muon
+from speedrun_atari import Agent, Args, Batch, Transition, histogram, mean_value, muon
 from torch import tensor
 from toy_envs import ScriptedEmulator
 
@@ -136,11 +136,27 @@ def test_frames_lose_their_mean_and_are_scaled_once():
     assert [x.unique().item() for x in inputs] == pytest.approx([-1.6, 1.6] * 2)
 
 
-def test_an_update_draws_with_the_runs_horizon(script, train, spy, monkeypatch):
+def test_rows_are_drawn_by_priority_once_their_steps_are_complete():
+    buffer = speedrun.PrioritizedReplay(Args(buffer_size=10, num_envs=2, n_step=2), (4, 1), torch.uint8, CPU)
+    obs, no = np.zeros((2, 4, 1), np.uint8), np.zeros(2, bool)
+    step = Transition(obs, np.zeros(2, int), np.zeros(2), obs, no, no, no)
+    for _ in range(7):
+        buffer.add(step, obs)
+    buffer.prioritize(torch.arange(10), tensor([9, 9, 0, 0.5, 0.25, 0.25, 2, math.nan, 0.5, 0.5]))
+    buffer.add(step, obs)  # in place of the oldest two
+    expected = tensor([0.02, 0.5, 0.25, 0.25, 2, 1, 0.5, 0.5, 1, 1])
+    assert torch.equal(buffer.priority.roll(-int(buffer.start)), expected)
+    counts = torch.cat([buffer.draw(100, 2) for _ in range(100)]).bincount()
+    torch.testing.assert_close(counts / 10_000, expected[:8] / expected[:8].sum(), atol=0.02, rtol=0)
+
+
+def test_an_update_gives_the_rows_that_it_drew_their_errors(script, train, spy, monkeypatch):
     monkeypatch.setattr(ale_py, "AtariVectorEnv", ScriptedEmulator)
-    samples = spy(speedrun.ReplayBuffer, "sample")
-    train(f"{tiny_atari(script)} --total-timesteps 8 --n-step 2 --gamma 0.7 --batch-size 3")
-    assert samples[-1][1:] == (3, 2, 0.7)
+    gathers, priorities = spy(speedrun.ReplayBuffer, "gather"), spy(speedrun.PrioritizedReplay, "prioritize")
+    monkeypatch.setattr(Agent, "update", lambda *_: {"td_error": tensor([1.0, 4, 9, 16])})
+    train(f"{tiny_atari(script)} --total-timesteps 8 --priority-alpha 0.5 --n-step 2 --gamma 0.7")
+    assert gathers[-1][1] is priorities[-1][1] and gathers[-1][2:] == (2, 0.7)
+    assert priorities[-1][2].tolist() == [1, 2, 3, 4]
 
 
 def test_the_schedules_and_periods_that_the_loop_uses_across_a_resume(script, train, interrupted, spy, monkeypatch):
@@ -171,7 +187,7 @@ def test_the_log_gets_the_whole_score_and_the_learner_its_lives(script, train, s
 
 
 def test_the_end_of_a_game_without_lives_costs_nothing(script, train, spy):
-    adds = spy(speedrun.ReplayBuffer, "add")
+    adds = spy(speedrun.PrioritizedReplay, "add")
     flags = "--total-timesteps 1200 --learning-starts 2000 --buffer-size 2000 --run-dir run"
     train(f"{tiny_atari(script)} --env-id ALE/Pong-v5 {flags}")
     assert [t.reward.item() for _, t, _ in adds if t.terminated] == [-1]

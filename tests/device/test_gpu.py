@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, SCRIPTS, checkpoint, column, is_dqn, main_loss, start, started
+from helpers import CPU, SCRIPTS, checkpoint, column, is_dqn, is_speedrun, main_loss, start, started
 from torch.nn.utils import parameters_to_vector
 from variants import CASES, flags
 
@@ -77,7 +77,8 @@ def captured(script, train, monkeypatch, spy):
 
     monkeypatch.setattr(script, "with_graphs", keep)
     replays = spy(torch.cuda.CUDAGraph, "replay")
-    train(f"{flags(script)} --cuda-graphs --learning-rate 1e-30")
+    uniform = " --priority-alpha 0" * is_speedrun(script)  # so that a seed gives the same batch again
+    train(f"{flags(script)} --cuda-graphs --learning-rate 1e-30{uniform}")
     return found.agent, update
 
 
