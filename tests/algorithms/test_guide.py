@@ -87,6 +87,8 @@ def test_the_guides_trader_beats_doing_nothing_and_acting_at_random():
 
 @pytest.mark.scripts("dqn_atari", "qrdqn_atari", "ppo_atari", "sacd_rnn_pomdp")
 def test_the_guides_discrete_trader_runs(script, train):
-    (flags,) = [flags for program, *flags in own_environment_commands(1) if Path(program).stem == script.__name__]
+    ((_, *flags),) = own_environment_commands(1)
+    if script.__name__ == "sacd_rnn_pomdp":
+        flags[flags.index("classic")] = "fast"
     result = train(f"{shlex.join(flags)} --total-timesteps 1700 --threads 1 --eval-episodes 1")
     assert result["updates"] > 0 and math.isfinite(result["eval_mean"])
