@@ -74,7 +74,7 @@ class Args:
     gamma: Share = 0.98  # discount per step
     advantage_learning: Share = 0.6  # share of an action's gap to the best, up to 1, that its target loses
     life_penalty: Share = 1.0  # taken off the reward when a life is lost
-    tau: Share = 0.05  # share of the way that the averaged weights move in an update
+    tau: Rate = 0.05  # share of the way that the averaged weights move in an update
     priority_alpha: Share = 0.5  # a transition is drawn in proportion to this power of its error
     buffer_size: Size = 100_000  # transitions in the replay
     batch_size: Size = 64  # transitions per update
@@ -931,6 +931,7 @@ Count = Annotated[int, number(int, "a whole number, 0 or more", lambda x: x >= 0
 Real = Annotated[float, number(float, "a finite number", lambda x: True)]
 Positive = Annotated[float, number(float, "a number above 0", lambda x: x > 0)]
 Share = Annotated[float, number(float, "between 0 and 1", lambda x: 0 <= x <= 1)]
+Rate = Annotated[float, number(float, "above 0 and at most 1", lambda x: 0 < x <= 1)]
 Json = Annotated[Any, Spec(1, "JSON", lambda x: dict(json.loads(x[0])), lambda _: True, lambda x: [json.dumps(x)])]
 T = TypeVar("T")
 Free = Annotated[T, "resume", "evaluate"]

@@ -3,7 +3,7 @@
 python benchmark_scripts/speed.py throughput
 python benchmark_scripts/speed.py memory
 python benchmark_scripts/speed.py priorities
-python benchmark_scripts/speed.py pong --algorithm speedrun --runs runs/timed
+python benchmark_scripts/speed.py pong --algorithm qrdqn --runs runs/timed
 """
 
 import importlib

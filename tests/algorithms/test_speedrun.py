@@ -243,3 +243,9 @@ def test_what_it_cannot_play_is_refused(train, flags, phrase):
     with pytest.raises(speedrun.UsageError, match=phrase):
         train(flags)
     assert not Path("runs").exists()
+
+
+def test_an_average_that_would_never_move_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        speedrun.parse_args(["--tau", "0"])
+    assert "--tau" in capsys.readouterr().err
