@@ -1,37 +1,37 @@
-"""Draw the README's learning curves from the committed results, and its animation from an evaluation video.
+"""Draw the README's learning curves from run folders, and its animation from an evaluation video.
 
-python benchmark_scripts/figures.py curve
-python benchmark_scripts/figures.py animation --video runs/pong/videos/VIDEO.mp4
+python benchmark_scripts/figures.py curves --runs runs/make_pong
+python benchmark_scripts/figures.py animation --video runs/make_pong/43/videos/VIDEO.mp4
 """
 
-import csv
 import itertools
+import sys
 from pathlib import Path
 
 import imageio.v3 as imageio
 import numpy as np
 import tyro
 from matplotlib.figure import Figure
+from toolkit.plots import smoothed
+from toolkit.run_folders import read_runs
 
-HERE = Path(__file__).parent
-IMAGES = HERE.parent / "docs/images"
-TITLES = {"qrdqn": "QR-DQN, fast", "dqn": "DQN, fast", "ppo": "PPO, fast"}
+IMAGES = Path(__file__).parent.parent / "docs/images"
 
 
-def curve(results: Path = HERE / "results", out: Path = IMAGES / "pong_curves.png") -> None:
-    """The mean of the last ten training games against time: a panel for each script, and a line for each seed."""
-    figure = Figure(figsize=(11, 3), layout="constrained")
-    for axes, (algorithm, title) in zip(figure.subplots(1, len(TITLES), sharey=True), TITLES.items(), strict=True):
-        with (results / f"{algorithm}_pong_games.csv").open() as file:
-            for seed, rows in itertools.groupby(csv.DictReader(file), lambda row: row["seed"]):
-                seconds, scores = np.array([(row["seconds"], row["return"]) for row in rows], float).T
-                means = np.convolve(scores, np.ones(10) / 10, "valid")
-                axes.plot(seconds[9:] / 60, means, marker="o", markevery=[-1], linewidth=1, label=f"seed {seed}")
-        axes.axhline(18, color="grey", linestyle=":")
-        axes.set(title=title, xlabel="minutes of training", ylim=(-21.5, 21.5), xlim=(0, None))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, loc="lower right", fontsize="small")
-    figure.axes[0].set_ylabel("Pong, mean of the last ten games")
+def curves(runs: Path, out: Path = IMAGES / "speedrun.png") -> None:
+    """A line for each finished run's training games, against time, and a dot for its evaluation."""
+    if not (found := [run for run in read_runs(runs) if run.evaluation is not None and not run.left_out]):
+        sys.exit(f"error: {runs} holds no finished run with an evaluation")
+    figure = Figure(figsize=(7, 2.8), layout="constrained")
+    axes = figure.subplots()
+    for run in found:
+        _, seconds, scores = run.episodes.T
+        (line,) = axes.plot(seconds / 60, smoothed(scores), linewidth=1, label=f"seed {run.seed}")
+        axes.plot(run.seconds / 60, run.score, "o", color=line.get_color(), markeredgecolor="black")
+    axes.set(xlabel="minutes of training; a dot is the final evaluation", ylabel=f"score on {found[0].task}")
+    axes.set_xlim(left=0)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper left", fontsize="small")
     figure.savefig(out, dpi=110)
 
 
@@ -42,4 +42,4 @@ def animation(video: Path, frames: int = 450, out: Path = IMAGES / "pong.gif") -
 
 
 if __name__ == "__main__":
-    tyro.extras.subcommand_cli_from_dict({"curve": curve, "animation": animation}, description=__doc__)
+    tyro.extras.subcommand_cli_from_dict({"curves": curves, "animation": animation}, description=__doc__)

@@ -96,11 +96,6 @@ def test_a_run_that_does_not_win_is_reported_as_it_ended():
     assert (row["seed"], row["steps"], row["last_ten"], row["eval_mean"]) == ("7", "256", "0.0", "0.0")
 
 
-def test_the_curve_is_drawn_from_the_committed_results():
-    figures.curve(out=Path("curve.png"))
-    assert len(np.unique(imageio.imread("curve.png").reshape(-1, 4), axis=0)) > 100
-
-
 def test_the_animation_keeps_the_first_frames():
     imageio.imwrite("video.mp4", np.arange(0, 250, 25, np.uint8).repeat(32 * 32 * 3).reshape(10, 32, 32, 3))
     figures.animation(Path("video.mp4"), frames=4, out=Path("out.gif"))

@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import io
 import json
-import os
 import re
 import runpy
 import shlex
@@ -122,27 +121,24 @@ def follow(words):
                     assert urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address).status == 200
                 finally:
                     server.kill()
-        case ["make", "pong"]:
-            more = [f"BIN={BIN}", f"ARGS={TINY} {shlex.join(SHORT_GAMES.split())} --run-dir pong"]
+        case ["make", "pong", *_]:
+            before = list(Path("runs").glob("**/result.json"))
+            more = [f"BIN={BIN}", f"ARGS+={TINY} {shlex.join(SHORT_GAMES.split())}"]
             subprocess.run([*words, "-f", ROOT / "Makefile", "-o", ".venv/requirements.installed", *more], check=True)
-            assert Path("pong/result.json").exists()
+            assert len(list(Path("runs").glob("**/result.json"))) == len(before) + 1
         case _:  # the first is this suite, and test_make_gpu.py runs the second
             assert words in (["make", "test"], ["make", "gpu", "DEVICE=cpu"])
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if x.stem != "copy-and-modify"], ids=lambda page: page.name)
-def test_a_pages_commands_run_in_order(page, in_one_process, monkeypatch):
+def test_a_pages_commands_run_in_order(page, in_one_process):
     """test_guide.py follows the page that is left out."""
     for name in ("algos", "docs", "benchmark_scripts"):
         Path(name).symlink_to(ROOT / name)
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
     assert lines
-    for words in (shlex.split(line, comments=True) for line in lines):
-        if words[0] == "export":
-            for setting in words[1:]:
-                monkeypatch.setitem(os.environ, *setting.split("="))
-        else:
-            follow(words)
+    for line in lines:
+        follow(shlex.split(line, comments=True))
 
 
 def test_the_files_that_the_pages_show_are_accepted():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import ablate
 import ale_py
+import figures
 import pytest
 import shares
 from helpers import checkpoint
@@ -42,3 +43,14 @@ def test_a_share_is_0_for_random_play_and_1_for_dopamine(capsys):
     shares.main(Path())
     rows = [line.split(",") for line in capsys.readouterr().out.splitlines()[1:]]
     assert [row[-1] for row in rows] == ["0.0", "1.0", "0.25", ""] and rows[0][4] == "1.5"
+
+
+def test_a_run_is_drawn_against_minutes_with_its_evaluation_at_the_end(spy):
+    with pytest.raises(SystemExit, match="no finished run"):
+        figures.curves(Path())
+    Path("config.json").write_text(json.dumps({"settings": {"env_id": "ALE/Boxing-v5", "seed": 1}}))
+    Path("result.json").write_text(json.dumps({"steps": 8, "seconds": 90, "eval_mean": 50}))
+    Path("episodes.csv").write_text("step,seconds,return\n3,30,10\n6,60,30\n")
+    saved = spy(figures.Figure, "savefig")
+    figures.curves(Path(), Path("out.png"))
+    assert [line.get_xydata().tolist() for line in saved[0][0].axes[0].lines] == [[[0.5, 10], [1, 20]], [[1.5, 50]]]
