@@ -93,6 +93,8 @@ def in_one_process(monkeypatch):
     monkeypatch.setattr(machine, "CORES", 1)
     monkeypatch.delitem(sys.modules, "sweep", raising=False)  # so that ablate.py imports it with these
     monkeypatch.setitem(sys.modules, "tests.control_tasks", control_tasks)  # or its tasks are registered twice
+    for name in ("MAKEFLAGS", "ARGS"):  # those of `make test`
+        monkeypatch.delenv(name, raising=False)
     for folder in (ROOT, ROOT / "tests/device"):
         monkeypatch.syspath_prepend(folder)
 
