@@ -130,6 +130,7 @@ PRESETS = {
         preset="classic", env_id="CartPole-v1", total_timesteps=50_000, learning_rate=2.3e-3, num_quantiles=10,
         buffer_size=100_000, batch_size=64, learning_starts=1_000, train_frequency=256, gradient_steps=128,
         target_network_frequency=256, end_e=0.04, exploration_fraction=0.16, hidden_sizes=(256, 256), num_envs=1,
+        adam_eps=0.01 / 64,
     ),
 }  # fmt: skip
 

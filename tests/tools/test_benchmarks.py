@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import cartpole_peer
 import dqn_atari
 import figures
 import imageio.v3 as imageio
@@ -100,13 +99,6 @@ def test_the_animation_keeps_the_first_frames():
     imageio.imwrite("video.mp4", np.arange(0, 250, 25, np.uint8).repeat(32 * 32 * 3).reshape(10, 32, 32, 3))
     figures.animation(Path("video.mp4"), frames=4, out=Path("out.gif"))
     assert imageio.imread("out.gif", index=None).mean((1, 2, 3)) == pytest.approx([0, 25, 50, 75], abs=12)
-
-
-def test_the_cartpole_peer_scores_each_seed(capsys):
-    cartpole_peer.main(seeds=(7, 8), total_timesteps=256, eval_episodes=10)
-    header, *rows = (line.split(",") for line in capsys.readouterr().out.splitlines())
-    assert header == ["seed", "evaluation"] and [seed for seed, _ in rows] == ["7", "8"]
-    assert all(8 <= float(score) < 200 for _, score in rows)  # no update has been made
 
 
 @pytest.fixture
