@@ -37,6 +37,7 @@ SMALLER = {  # flags that follow a benchmark's own
     "step_time.py parts": "--scripts ddpg_continuous --out results",
     "step_time.py envs": "--scripts ddpg_continuous --counts 8 --rounds 1 --out results",
     "step_time.py replay": "--sizes 200 --rounds 1 --out results",
+    "classic_peer.py --tasks": "--seeds 1 --flags='--total-timesteps 8 --eval-episodes 1'",
     "pomdp.py solve": "--names cartpole_v --seeds 1 --flags='--total-timesteps 500'",
     "pomdp.py peer": "--seeds 1 --total-timesteps 256",
     "pomdp.py collect": "--out results",
