@@ -73,7 +73,7 @@ def test_twenty_value_updates_in_lockstep(script, task):
     options = {"policy": "CnnPolicy"}
     if task == "cartpole":
         shape = {"net_arch": [256, 256]} | ({} if dqn else {"n_quantiles": 10})
-        options = {"policy": "MlpPolicy", "learning_rate": 2.3e-3, "policy_kwargs": shape}
+        options = {"policy": "MlpPolicy", "learning_rate": 2.3e-3, "batch_size": 64, "policy_kwargs": shape}
     options |= {"env": peer_env(task), "buffer_size": 1, "device": "cpu"}
     peer = DQN(**options, max_grad_norm=0.1) if dqn else QRDQN(**options)
     online, target = (peer.q_net, peer.q_net_target) if dqn else (peer.quantile_net, peer.quantile_net_target)
