@@ -26,14 +26,12 @@ import shlex
 import signal
 import sys
 import time
-import uuid
-from collections import defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib import import_module, util
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
@@ -43,7 +41,7 @@ import numpy as np
 import torch
 import tyro
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -90,7 +88,7 @@ class Args:
     target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
     eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
     eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
-    capture_video: Free[bool] = False  # play evaluation episodes one by one, and film them to videos/
+    capture_video: Free[bool] = False  # film each evaluation episode to videos/
     checkpoint_frequency: Free[Size] = 20_000  # steps between checkpoints
     log_frequency: Free[Size] = 2_000  # steps between rows of the log
     track: Free[bool] = False  # mirror the log to Weights & Biases
@@ -98,7 +96,7 @@ class Args:
     device: Free[str] = "auto"  # cpu, cuda, cuda:1, mps; auto is CUDA if there is one, else the CPU
     precision: Free[Literal["auto", "fp32", "bf16"]] = "auto"  # auto is fp32; bf16 applies to the hidden layers
     threads: Free[Size | Literal["auto"]] = "auto"  # cores to use; auto is PyTorch's choice
-    compile: Free[bool] = False  # run the losses and their gradients through torch.compile
+    compile: Free[bool] = False  # run the updates through torch.compile
     cuda_graphs: Free[bool] = False  # replay acting and learning as CUDA graphs
 
 
@@ -113,38 +111,36 @@ PRESETS = {
 
 # ---- Training ----
 def train(args: Args) -> dict[str, Any]:
-    """Train, resume or evaluate, as `args` says, and return the result."""
-    envs, machine = Environments(args), set_up(args)
-    agent = Agent(machine, envs.obs_size, envs.action_size, torch.device(machine.device))
+    """Train a new agent, or continue or evaluate a saved one, and return the result."""
+    envs = Environments(args)
+    agent = make_agent(args, envs)
     if args.evaluate:
         return evaluate_saved(args, envs, agent, Path(args.evaluate))
     buffer = FlatReplay(args.buffer_size, envs.obs_size, envs.action_size, agent.device)
-    policy, noise = agent.policy(), np.zeros((args.num_envs, envs.action_size))
+    update = graphed(partial(learn, args, agent, buffer), agent, buffer.device)
+    warm_up, noise = max(args.learning_starts, args.num_envs), np.zeros((args.num_envs, envs.action_size))
 
-    with ExitStack() as exits:
-        run = Run(args, envs, agent, buffer, exits)
-        obs, update = torch.from_numpy(envs.obs), with_graphs(learn, agent, buffer)
+    with Run(args, envs, agent, buffer, warm_up) as run:
         while not run.finished():
             if isinstance(agent.normalizer, Normalizer):
-                agent.normalizer.observe(obs.to(agent.device))
+                agent.normalizer.observe(torch.as_tensor(envs.obs, device=agent.device))
             if run.step < args.learning_starts:
-                actions: Any = run.rng.uniform(-1, 1, noise.shape)
+                action: Any = run.rng.uniform(-1, 1, noise.shape)
             else:
                 noise = next_noise(args, noise, run.rng)
-                actions = (policy(obs) + noise).clip(-1, 1)
-            run.lap("act")
+                action = (agent.play(envs.obs) + noise).clip(-1, 1)
 
-            for step in steps_due(args, run, ready=len(buffer) > 0):  # a GPU learns while the environments step
-                if step % args.train_frequency == 0:
+            # Learn before stepping, so that a GPU works while the environments do. No period depends on E.
+            steps = run.next_steps()
+            for step in steps:
+                if step > warm_up and step % args.train_frequency == 0:
                     with_actor = (run.updates + 1) % args.policy_frequency == 0
                     run.record_update(update(with_actor))
-            run.lap("learn")
 
-            transition, episodes = envs.step(actions)
-            obs = buffer.add(transition, envs.obs)
+            transition, episodes = envs.step(action)
+            buffer.add(transition)
             noise[[i for i, _, _ in episodes]] = 0
-            run.step += args.num_envs
-            run.lap("env")
+            run.step += len(steps)
             run.record_step(episodes)  # logs, evaluates and saves
         return run.finish()
 
@@ -156,47 +152,6 @@ def learn(args: Args, agent: Agent, buffer: FlatReplay, with_actor: bool) -> dic
     if with_actor:
         metrics["actor_loss"] = agent.update_actor(batch)
     return metrics
-
-
-def steps_due(args: Args, run: Run, ready: bool) -> Iterator[int]:
-    """Each step that is owed its learning, up to those under way. They come singly, so that no period depends on E.
-
-    They wait until the buffer is `ready` and, after a resume without it, has warmed up again or the run is ending.
-    """
-    end = run.step + args.num_envs
-    if ready and end >= min(run.refill_step + args.learning_starts, args.total_timesteps):
-        for step in range(max(run.learned, args.learning_starts) + 1, end + 1):
-            run.stop_if_signalled()
-            yield step
-            run.learned = step
-
-
-def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, stop: Callable = lambda: None) -> dict:
-    """The true scores of whole episodes, in fresh environments. `longest` is the length of training's longest."""
-    count = 1 if args.capture_video else max(1, min(args.num_envs, args.eval_episodes))
-    quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
-    envs, seeds = Environments(args, 1 + max(5_000, 2 * longest)), env_seeds(args.seed, 0, count, evaluation=True)
-    policy, returns, cut = agent.policy(), list[float](), 0
-    bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
-    with envs.start(seeds), bar, ExitStack() as film:
-        while quota.any():
-            stop()
-            bar.update(len(returns) - bar.n)  # with miniters=0, its clock runs between the ends of episodes too
-            if args.capture_video:
-                if envs.lengths[0] == 0:
-                    film.close()
-                    (path := folder / f"videos/step{step}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
-                    video = film.enter_context(import_module("imageio.v2").get_writer(path, fps=30, macro_block_size=2))
-                video.append_data(envs.vector.render()[0])
-            for i, score, length in envs.step(policy(envs.obs))[1]:
-                if quota[i] > 0:
-                    quota[i] -= 1
-                    returns.append(score)
-                    cut += length == envs.cap
-    if cut:
-        print(f"{cut} episodes were cut at {envs.cap} steps; set max_episode_steps in --env-kwargs", file=sys.stderr)
-    mean = float(np.mean(returns)) if returns else None
-    return {"steps": step, "eval_returns": returns, "eval_mean": mean, "eval_cut": cut}
 
 
 def next_noise(args: Args, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -215,34 +170,28 @@ class Batch(NamedTuple):
 
 
 class Agent:
-    """The networks and their optimiser. `act`, the losses and the updates neither read from the device nor upload."""
+    """The networks and their optimiser. Every module, optimiser and tensor that is set here is saved with the run."""
 
     def __init__(self, args: Args, obs_size: int, action_size: int, device: torch.device):
         self.args, self.device = args, device
         self.online = ActorAndCritic(args, obs_size, action_size).to(device)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         self.normalizer = Normalizer(obs_size).to(device) if args.normalize_obs else nn.Identity()
-        self.weights, self.target_weights = (list[Tensor](x.parameters()) for x in (self.online, self.target))
-        self.actor_weights, self.critic_weights = (list(x.parameters()) for x in self.online.children())
-        # One Adam serves both networks: a step passes over the weights that have no gradient.
-        self.optimizer = torch.optim.Adam(self.weights, args.learning_rate, fused=True, capturable=args.cuda_graphs)
+        weights = self.online.parameters()  # one Adam serves both networks: a step passes over those without a gradient
+        self.optimizer = torch.optim.Adam(weights, args.learning_rate, fused=True, capturable=args.cuda_graphs)
         if args.compile:
-            compile_gradients(self)
+            self.update = compiled(self.update, device)  # type: ignore[method-assign]
+            self.update_actor = compiled(self.update_actor, device)  # type: ignore[method-assign]
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
         return self.online.mu(self.normalizer(obs))
 
-    def policy(self) -> Callable[[np.ndarray | Tensor], np.ndarray]:
-        """A player without noise."""
-
-        def play(obs: np.ndarray | Tensor) -> np.ndarray:
-            actions = self.act(torch.as_tensor(obs, device=self.device)).cpu().numpy()
-            if np.isnan(actions).any():  # the environment would get the blame
-                raise UsageError("the actor is not finite: scale rewards and observations, or lower --learning-rate")
-            return actions
-
-        return play
+    def play(self, obs: np.ndarray) -> np.ndarray:
+        action = self.act(torch.as_tensor(obs, device=self.device)).cpu().numpy()
+        if np.isnan(action).any():  # the environment would get the blame
+            raise UsageError("the actor is not finite: scale rewards and observations, or lower --learning-rate")
+        return action
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The critic's loss, and the mean value of the actions taken."""
@@ -255,44 +204,35 @@ class Agent:
         obs = self.normalizer(batch.obs)
         return -self.online.q(obs, self.online.mu(obs)).mean()
 
-    def critic_gradients(self, batch: Batch) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
-        loss, q_values = self.loss(batch)
-        return torch.autograd.grad(loss, self.critic_weights), {"qf1_loss": loss.detach(), "qf1_values": q_values}
-
-    def actor_gradients(self, batch: Batch) -> tuple[tuple[Tensor, ...], Tensor]:
-        loss = self.actor_loss(batch)
-        return torch.autograd.grad(loss, self.actor_weights), loss.detach()  # none for the critic's own weights
-
-    def descend(self, weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        for weight, gradient in zip(weights, gradients, strict=True):
-            weight.grad = gradient.contiguous()  # fused Adam ignores strides
-        self.optimizer.step()
-        for weight in weights:
-            weight.grad = None
-
     def update(self, batch: Batch) -> dict[str, Tensor]:
         """One step of the critic. Whatever this returns is logged, as its mean."""
-        gradients, losses = self.critic_gradients(batch)
-        self.descend(self.critic_weights, gradients)
-        return losses
+        self.optimizer.zero_grad()
+        loss, q_values = self.loss(batch)
+        loss.backward()
+        self.optimizer.step()
+        return {"qf1_loss": loss.detach(), "qf1_values": q_values}
 
     def update_actor(self, batch: Batch) -> Tensor:
         """One step of the actor, and of both targets."""
-        gradients, loss = self.actor_gradients(batch)
-        self.descend(self.actor_weights, gradients)
+        self.optimizer.zero_grad()
+        loss = self.actor_loss(batch)
+        loss.backward(inputs=list(self.online.actor.parameters()))  # the critic's weights get no gradient
+        self.optimizer.step()
         with torch.no_grad():
-            torch._foreach_lerp_(self.target_weights, self.weights, self.args.tau)
-        return loss
+            torch._foreach_lerp_([*self.target.parameters()], [*self.online.parameters()], self.args.tau)
+        return loss.detach()
 
     def state_dict(self) -> dict[str, Any]:
-        networks = {"online": self.online.state_dict(), "target": self.target.state_dict()}
-        return networks | {"normalizer": self.normalizer.state_dict(), "optimizer": self.optimizer.state_dict()}
+        return {name: x.detach() if isinstance(x, Tensor) else x.state_dict() for name, x in parts_of(self).items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.online.load_state_dict(state["online"])
-        self.target.load_state_dict(state["target"])
-        self.normalizer.load_state_dict(state["normalizer"])
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
+        for name, part in parts_of(self).items():
+            if isinstance(part, Tensor):
+                part.data = state[name].to(part.device)
+            elif isinstance(part, torch.optim.Optimizer):  # its settings belong to this run and this device
+                part.load_state_dict(part.state_dict() | {"state": state[name]["state"]})
+            else:
+                part.load_state_dict(state[name])
 
 
 def critic_loss(q: Tensor, reward: Tensor, terminated: Tensor, next_q: Tensor, gamma: float) -> Tensor:
@@ -349,36 +289,26 @@ class Normalizer(nn.Module):
         return ((obs - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-10, 10)
 
 
-def compile_gradients(agent: Any) -> None:
-    torch._dynamo.config.trace_autograd_ops = True  # so that a loss and its gradient compile together
-    options: Any = {"cpp_wrapper": agent.device.type == "cpu"}
-    agent.critic_gradients = torch.compile(agent.critic_gradients, options=options)
-    agent.actor_gradients = torch.compile(agent.actor_gradients, options=options)
-
-
 # ---- Buffer ----
 class FlatReplay:
     """A ring with one row for each transition, so that a batch is a single lookup. On the GPU if it fits there."""
 
     def __init__(self, size: int, obs_size: int, action_size: int, device: torch.device):
-        self.widths, self.added = [obs_size, action_size, 1, obs_size, 1], 0
+        self.widths, self.rows_added = [obs_size, action_size, 1, obs_size, 1], 0
         self.gib = 4 * size * sum(self.widths) / 2**30
         self.device = buffer_device(self.gib, device, "lower --buffer-size")
         self.rows = torch.empty((size, sum(self.widths)), device=self.device)
         self.held = torch.zeros((), dtype=torch.int64, device=self.device)  # a tensor, so that a graph sees it grow
 
     def __len__(self) -> int:
-        return min(self.added, len(self.rows))
+        return min(self.rows_added, len(self.rows))
 
-    def add(self, t: Transition, obs: np.ndarray) -> Tensor:
-        """Store a step. `obs`, the next observation to act on, shares its upload and comes back as a tensor."""
+    def add(self, t: Transition) -> None:
         rows = np.column_stack([t.obs, t.action, t.reward, t.next_obs, t.terminated]).astype(np.float32)
-        slots = (self.added + np.arange(len(rows))) % len(self.rows)
-        sent = upload({"rows": rows, "slots": slots, "obs": obs}, self.device)
-        self.rows[sent["slots"]] = sent["rows"]
-        self.added += len(rows)
+        slots = (self.rows_added + np.arange(len(rows))) % len(self.rows)
+        self.rows[slots] = torch.as_tensor(rows, device=self.device)
+        self.rows_added += len(rows)
         self.held.fill_(len(self))
-        return sent["obs"]
 
     def sample(self, batch_size: int, device: torch.device) -> Batch:
         index = torch.randint(2**62, (batch_size,), device=self.device) % self.held  # randint takes no tensor as bound
@@ -388,10 +318,10 @@ class FlatReplay:
 
     def state_dict(self) -> dict[str, Any]:
         # The trip through NumPy keeps torch.save from writing the unused rest of the tensor.
-        return {"rows": torch.from_numpy(self.rows[: self.added].cpu().numpy()), "added": self.added}
+        return {"rows": torch.from_numpy(self.rows[: self.rows_added].cpu().numpy()), "added": self.rows_added}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.rows[: state["added"]], self.added = state["rows"], state["added"]
+        self.rows[: state["added"]], self.rows_added = state["rows"], state["added"]
         self.held.fill_(len(self))
 
 
@@ -412,7 +342,7 @@ def make_control_task(args: Args, **kwargs: Any) -> gym.Env:
         raise UsageError(f"{args.env_id} has the discrete or mixed actions {box}; DDPG needs a Box of floats")
     if np.abs([box.low, box.high]).max() > np.float32(1e30):  # the largest float32 often stands for infinity
         raise UsageError(f"{args.env_id} has the unbounded actions {box}; give its Box a finite low and high")
-    list(leaves(env.observation_space, env.observation_space))  # raises at a part that cannot be flattened
+    conform(env.observation_space, env.observation_space)  # raises at a part that cannot be flattened
     env = gym.wrappers.FlattenObservation(Checked(env))
     env = gym.wrappers.TransformAction(env, partial(rescale, box), gym.spaces.Box(-1, 1, (box.low.size,)))
     space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape)
@@ -447,6 +377,10 @@ def conform(space: Any, value: Any, name: str = "observation") -> Any:
         return {key: conform(part, value[key], f"{name}.{key}") for key, part in space.items()}
     if isinstance(space, gym.spaces.Tuple):
         return tuple(conform(part, value[i], f"{name}.{i}") for i, part in enumerate(space))
+    if not isinstance(space, (gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)):
+        raise UsageError(f"the {name} is {space}; only Box and discrete spaces work, alone or in Dicts and Tuples")
+    if value is space:  # a check of the space alone
+        return value
     with suppress(TypeError, ValueError):  # not numbers, or too few or too many
         given = np.asarray(value).squeeze()
         x = given.astype(space.dtype).reshape(space.shape)
@@ -455,17 +389,6 @@ def conform(space: Any, value: Any, name: str = "observation") -> Any:
         if intact and in_range and x.squeeze().shape == given.shape:
             return x
     raise UsageError(f"the {name} is not finite, or does not fit {space}: {value!r:.200}")
-
-
-def leaves(space: Any, value: Any, name: str = "observation") -> Iterator[tuple[str, Any, Any]]:
-    """The name, space and value of each array in an observation, however its Dicts and Tuples are nested."""
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
-            yield from leaves(part, value[key], f"{name}.{key}")
-    elif isinstance(space, gym.spaces.Box | gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
-        yield name, space, value
-    else:
-        raise UsageError(f"the {name} is {space}; only Box and discrete spaces work, alone or in Dicts and Tuples")
 
 
 class Environments:
@@ -512,34 +435,71 @@ class Environments:
         return transition, episodes
 
 
+# ---- Run support: evaluation, the machine, the run folder and the command line. No algorithm lies below. ----
+class UsageError(Exception):
+    """A mistake that the user can mend: `main` prints it as one line."""
+
+
+def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, stop: Callable = lambda: None) -> dict:
+    """The true scores of whole episodes, in fresh environments. `longest` is the length of training's longest."""
+    count = max(1, min(args.num_envs, args.eval_episodes))
+    quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
+    envs, seeds = Environments(args, 1 + max(5_000, 2 * longest)), env_seeds(args.seed, 0, count, evaluation=True)
+    returns, film, cut = list[float](), defaultdict[int, Any](ExitStack), 0
+    bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
+    with envs.start(seeds), bar, ExitStack() as exits:
+        for module in networks_of(agent).modules():  # each goes back to its own mode
+            exits.callback(setattr, module, "training", module.training)
+        networks_of(agent).eval()
+        while quota.any():
+            stop()
+            bar.update(len(returns) - bar.n)  # with miniters=0, its clock runs between the ends of episodes too
+            for i in np.flatnonzero(quota).tolist() if args.capture_video else []:
+                if envs.lengths[i] == 0:
+                    film[i].close()
+                    (path := folder / f"videos/step{step}-{i}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
+                    film[i] = exits.enter_context(import_module("imageio").get_writer(path, fps=30, macro_block_size=2))
+                film[i].append_data(envs.vector.envs[i].render())
+            for i, score, length in envs.step(agent.play(envs.obs))[1]:
+                if quota[i] > 0:
+                    quota[i] -= 1
+                    returns.append(score)
+                    cut += length == envs.cap
+    if cut:
+        print(f"{cut} episodes were cut at {envs.cap} steps; set max_episode_steps in --env-kwargs", file=sys.stderr)
+    mean = float(np.mean(returns)) if returns else None
+    return {"steps": step, "eval_returns": returns, "eval_mean": mean, "eval_cut": cut}
+
+
 def env_seeds(seed: int, step: int, count: int, evaluation: bool = False) -> np.ndarray:
     """Hashed rather than seed + i, so that neighbouring runs, resumes and evaluations share no environment."""
     return np.random.default_rng([seed, step, evaluation]).integers(2**31, size=count, dtype=np.int32)
 
 
-# ---- Run support: the machine, the run folder and the command line. No algorithm lies below. ----
-class UsageError(Exception):
-    """A mistake that the user can mend: `main` prints it as one line."""
-
-
-def set_up(args: Args) -> Args:
-    """Seed the generators, tune the CPU, and return `args` with what each `auto` means on this machine."""
-    device = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
-    precision = "fp32" if args.precision == "auto" else args.precision
+def make_agent(args: Args, envs: Environments) -> Agent:
+    """Seed the generators, tune the machine, and give the agent what each `auto` means on it."""
+    name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
     try:
-        torch.ones(1, device=device).item()
+        torch.ones(1, device=name).item()
     except (RuntimeError, AssertionError) as error:
-        reason = re.split(r"\. |\n", str(error))[0]
-        raise UsageError(f"PyTorch cannot use {device} ({reason}); try --device cpu") from error
-    if device.startswith("cuda"):
-        torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured
+        raise UsageError(f"PyTorch cannot use {name} ({error!s:.100}); try --device cpu") from error
+    if name.startswith("cuda"):
+        torch.cuda.set_stream(torch.cuda.Stream(name))  # the default stream cannot be captured
     elif args.cuda_graphs:
         raise UsageError("no CUDA device is in use; give --no-cuda-graphs")
+    precision = "fp32" if args.precision == "auto" else args.precision
     torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
-    return replace(args, device=device, precision=precision, threads=torch.get_num_threads())
+    args = replace(args, device=name, precision=precision, threads=torch.get_num_threads())
+    return Agent(args, envs.obs_size, envs.action_size, torch.device(name))
+
+
+def compiled(update: Callable, device: torch.device) -> Any:
+    torch._dynamo.config.trace_autograd_ops = True  # so that a loss and its gradient compile together
+    options: Any = {"cpp_wrapper": device.type == "cpu"}
+    return torch.compile(update, options=options)
 
 
 def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
@@ -550,103 +510,92 @@ def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
     return torch.device("cpu")
 
 
-def upload(arrays: dict[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
-    """To a GPU, all go in one copy from pinned memory, which does not wait for it."""
-    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # so that each is aligned in the block
-    tensors = {name: torch.from_numpy(arrays[name]) for name in names}
-    if device.type == "cpu":
-        return tensors
-    sizes = [x.nbytes for x in tensors.values()]
-    block = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=True)
-    np.concatenate([arrays[name].ravel().view(np.uint8) for name in names], out=block.numpy())
-    parts = block.to(device, non_blocking=True).split(sizes)
-    return {name: part.view(x.dtype).view(x.shape) for (name, x), part in zip(tensors.items(), parts, strict=True)}
-
-
-def with_graphs(learn: Callable, agent: Any, buffer: Any) -> Callable:
-    """With --cuda-graphs, capture acting and `learn`. If the buffer is in main memory, only the update can be."""
-    learn = partial(learn, agent.args, agent, buffer)
-    if agent.args.cuda_graphs:
-        torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
-        agent.act = graphed(agent.act)
-        if buffer.device.type == "cuda":
-            return graphed(learn)
-        agent.update = graphed(agent.update)
-    return learn
-
-
-def graphed(function: Callable) -> Callable:
-    """After three plain calls with the same shapes and Python values, the GPU replays their work without Python."""
-    calls, graphs, pool = defaultdict[str, int](int), {}, torch.cuda.graph_pool_handle()
+def graphed(function: Callable, agent: Agent, device: torch.device) -> Callable:
+    """With --cuda-graphs and its data on the GPU, a function's work is replayed without Python from its fourth call."""
+    if not agent.args.cuda_graphs or device != agent.device:
+        return function
+    calls, graphs, pool, networks = Counter[str](), {}, torch.cuda.graph_pool_handle(), networks_of(agent)
+    torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
 
     def replay(*inputs: Any) -> Any:
-        key = repr(tree_map_only(Tensor, Tensor.size, inputs))
-        calls[key] += 1
-        if calls[key] <= 3:
+        key = repr((tree_map_only(Tensor, Tensor.size, inputs), [x.training for x in networks.children()]))
+        calls[key] += 1  # other shapes, values or modes get another graph
+        if calls[key] <= 3 or torch.cuda.is_current_stream_capturing():  # a part of a larger one needs none
             return function(*tree_map_only(Tensor, torch.clone, inputs))  # the layout that the capture will get
         if key not in graphs:
             fixed = tree_map_only(Tensor, torch.clone, inputs)
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, torch.cuda.current_stream()):
                 graphs[key] = graph, fixed, function(*fixed)
         graph, fixed, result = graphs[key]
-        for old, new in zip(tree_leaves(fixed), tree_leaves(inputs), strict=True):
-            if isinstance(old, Tensor):
-                old.copy_(new)
+        tree_map(lambda old, new: old.copy_(new) if isinstance(old, Tensor) else None, fixed, inputs)
         graph.replay()
         return tree_map_only(Tensor, torch.clone, result)
 
     return replay
 
 
-class Run:
-    """The run folder, the counters, the clock and the stop signals. If `exits` closes early, it saves everything."""
+def parts_of(agent: Agent) -> dict[str, Any]:
+    """The modules, optimisers and tensors that are set on `agent`, alone or in lists and dicts."""
+    found = {name + keystr(path): x for name, part in vars(agent).items() for path, x in tree_leaves_with_path(part)}
+    return {name: x for name, x in found.items() if isinstance(x, Tensor) or hasattr(x, "state_dict")}
 
-    def __init__(self, args: Args, envs: Environments, agent: Agent, buffer: Any, exits: ExitStack):
+
+def networks_of(agent: Agent) -> nn.Module:
+    return nn.ModuleList(x for x in parts_of(agent).values() if isinstance(x, nn.Module))
+
+
+class Run(ExitStack):
+    """The run folder, the counters and the stop signals. If its `with` block is left early, it saves everything."""
+
+    def __init__(self, args: Args, envs: Environments, agent: Any, buffer: Any, warm_up: int):
+        super().__init__()
         name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}")
         self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
         self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
-        self.id, self.planned, self.seconds = uuid.uuid4().hex, args.total_timesteps, 0.0
-        self.step = self.updates = self.longest = 0  # `longest` is an episode's length
-        self.learned = self.evaluated = self.refill_step = 0  # the last step learnt from, evaluated, and not stored
+        self.id, self.planned, self.seconds = os.urandom(16).hex(), args.total_timesteps, 0.0
+        self.step = self.updates = self.evaluated = self.longest = 0  # `longest` is an episode's length
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
-        self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
-        self.marks = deque[tuple[str, Any]](maxlen=30_000)
-        if args.track and not util.find_spec("wandb"):
-            raise UsageError("--track needs `pip install wandb`")
-        lock = filelock.FileLock(self.dir / ".lock", blocking=False)
-        if args.resume:
-            exits.enter_context(lock)
-            self.restore()
-        elif args.init_from is not None:
-            init_from(agent, Path(args.init_from))
-        exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
-        self.open_folder(lock, exits)
-        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
-        with suppress(ValueError):  # only the main thread can have handlers
-            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
-                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
-        exits.push(self.suspend)
-        self.clock = time.perf_counter()
-        self.began = self.reported = self.logged = self.step
+        self.totals, self.counts = defaultdict[str, Any](int), Counter[str]()  # of metrics since the last log row
+        with ExitStack() as exits:
+            lock = filelock.FileLock(self.dir / ".lock", blocking=False)
+            if args.resume:
+                exits.enter_context(lock)
+                self.restore()
+            elif args.init_from is not None:
+                init_from(agent, Path(args.init_from))
+            exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+            self.open_folder(lock, exits)
+            hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
+            with suppress(ValueError):  # only the main thread can have handlers
+                for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
+                    exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
+            exits.push(self.suspend)
+            self.push(exits.pop_all())
+        agent.act, agent.update = graphed(agent.act, agent, agent.device), graphed(agent.update, agent, agent.device)
+        self.began, self.reported, self.refill = self.step, self.step, min(self.step, warm_up)
+        if not self.next_steps() and not self.finished():
+            print(f"No saved replay of step {self.step}: refilling it with {self.refill} steps, off the count.")
+        self.logged, self.clock = (self.step, self.seconds), time.perf_counter() - self.seconds
 
     def open_folder(self, lock: Any, exits: ExitStack) -> None:
-        args, envs, agent, buffer = self.args, self.envs, self.agent, self.buffer
+        args, envs, buffer = self.args, self.envs, self.buffer
         if not args.resume and any(self.dir.glob("[!.]*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
+        if args.track and not util.find_spec("wandb"):
+            raise UsageError("--track needs `pip install wandb`")
         exits.enter_context(lock)  # a resume has it already; a new run gets a folder only once its task has started
+        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
         if args.track:
             options = {"project": args.wandb_project_name, "name": str(self.dir), "config": asdict(args)}
             tracked = import_module("wandb").init(id=self.id, resume="allow", sync_tensorboard=True, **options)
             exits.push(lambda _, error, __: tracked.finish(int(isinstance(error, Exception))))  # a stop is no failure
-
-        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
         for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
             try:
                 self.rewrite(table, ["step", "seconds", *columns])
             except (ValueError, KeyError) as error:
                 raise UsageError(f"{self.dir / table}.csv is damaged ({error}); mend it, or move it away") from error
         self.checkpoint()  # on a resume too, which may bring a new length
-        machine = {"device": agent.args.device, "precision": agent.args.precision, "threads": agent.args.threads}
+        machine = {name: getattr(self.agent.args, name) for name in ("device", "precision", "threads")}
         libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
         versions = {name: sys.modules[name].__version__ for name in libraries}
         config = {"settings": asdict(args), "protocol": envs.protocol, "machine": machine, "versions": versions}
@@ -673,32 +622,25 @@ class Run:
         reached = target is not None and len(self.returns) == 10 and sum(self.returns) / 10 >= target
         return reached or self.step >= self.args.total_timesteps
 
-    def lap(self, phase: str) -> None:
-        previous, self.clock = self.clock, time.perf_counter()
-        self.spent[phase] += self.clock - previous
-        self.seconds += self.clock - previous
-        if self.agent.device.type == "cuda":  # the host runs ahead of a GPU, where a phase ends at this mark
-            self.marks.append((phase, torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))))
-
     def record_update(self, metrics: dict[str, Any]) -> None:
         self.updates += 1
         for name, value in metrics.items():  # summed on the device, so that nothing waits for it
             self.totals[name] += torch.as_tensor(value).detach().float().mean()
             self.counts[name] += 1
 
-    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
-        first = self.step - self.args.num_envs + 1  # the step that environment 0 took
-        self.report([(first + i, score, length) for i, score, length in episodes], schedules)
-        self.stop_if_signalled()
+    def next_steps(self) -> range:
+        """The number of each environment's coming step. None counts while a resume refills the replay that it lost."""
+        return range(self.step + 1, self.step + 1 + self.args.num_envs if self.buffer.rows_added >= self.refill else 0)
 
-    def report(self, episodes: list[tuple[int, float, int]], schedules: dict[str, Any]) -> None:
-        """Log, evaluate and save, as far as these have fallen due. An episode is its last step, score and length."""
-        args, steps, self.reported = self.args, self.step - self.reported, self.step
+    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
+        """Log, evaluate and save, as far as these have fallen due. An episode is its place, score and length."""
+        args, last, steps = self.args, self.reported, self.step - self.reported
+        self.reported, self.seconds = self.step, time.perf_counter() - self.clock
         if self.step == self.began + steps:  # only now is an earlier result out of date
             (self.dir / "result.json").unlink(missing_ok=True)
         self.bar.update(steps)
-        for step, score, length in episodes:
-            self.write("episodes", step, {"charts/episodic_return": score, "charts/episodic_length": length})
+        for i, score, length in episodes if steps else []:
+            self.write("episodes", last + 1 + i, {"charts/episodic_return": score, "charts/episodic_length": length})
             self.returns, self.longest = [*self.returns[-9:], score], max(self.longest, length)
             self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
         if self.step % args.log_frequency < steps or self.finished():
@@ -706,42 +648,27 @@ class Run:
         due = args.eval_frequency and self.step // args.eval_frequency > self.evaluated // args.eval_frequency
         if due and args.eval_episodes:
             self.write("evaluations", self.step, {"eval/eval_mean": self.judge()["eval_mean"]})
-            self.clock, self.evaluated = time.perf_counter(), self.step
-            self.marks.clear()
+            self.clock, self.evaluated = time.perf_counter() - self.seconds, self.step  # evaluation is off the clock
         if self.step % args.checkpoint_frequency < steps or self.finished():
             self.checkpoint()
-
-    def judge(self) -> dict[str, Any]:
-        scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
-        best = load(self.dir / "best.pt")["eval_mean"] if (self.dir / "best.pt").exists() else -np.inf
-        if self.args.eval_frequency and scores["eval_mean"] >= best:
-            self.checkpoint("best.pt", eval_mean=scores["eval_mean"])
-        return scores
+        self.stop_if_signalled()
 
     def log(self, schedules: dict[str, Any]) -> None:
         self.check_finite()
-        speed = (self.step - self.logged) / (sum(self.spent.values()) or np.nan)  # a coarse clock may not have moved
-        if self.marks:
-            self.spent.clear()
-            for (_, start), (phase, end) in pairwise(self.marks):
-                self.spent[phase] += start.elapsed_time(end)
-            self.marks.clear()
+        speed = (self.step - self.logged[0]) / (self.seconds - self.logged[1] or np.nan)  # a clock may be coarse
         charts = {"updates": self.updates, "SPS": speed} | schedules
         scalars = {f"charts/{name}": x.item() if isinstance(x, Tensor) else x for name, x in charts.items()}
         scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
-        spent = sum(self.spent.values()) or np.nan
-        scalars |= {f"time/{x}_share": self.spent[x] / spent for x in ("env", "act", "learn")}
         self.write("progress", self.step, scalars)
         if self.bar.disable and self.returns:  # there is no terminal for the bar
             print(f"step {self.step}, {speed:.0f} steps/s, return {np.mean(self.returns):.1f}", flush=True)
-        self.totals, self.counts, self.spent = (defaultdict(int) for _ in range(3))
-        self.logged = self.step
+        self.totals, self.counts, self.logged = defaultdict(int), Counter(), (self.step, self.seconds)
 
     def write(self, table: str, step: int, scalars: dict[str, float]) -> None:
         row = {"step": step, "seconds": round(self.seconds, 3)}
         for tag, value in scalars.items():
             self.board.add_scalar(tag, value, step)
-            row[re.sub(r"^\w+/(episodic_)?", "", tag)] = value
+            row[tag.partition("/")[2].removeprefix("episodic_")] = value
         if row.keys() - self.columns[table]:
             self.rewrite(table, list(row))
         with (self.dir / f"{table}.csv").open("a") as file:
@@ -757,17 +684,23 @@ class Run:
             new.writeheader()
             new.writerows(row for row in old if None not in row.values() and float(row["step"] or "nan") <= self.step)
 
+    def judge(self) -> dict[str, Any]:
+        scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+        best = self.dir / "best.pt"
+        if self.args.eval_frequency and (not best.exists() or scores["eval_mean"] >= load(best)["eval_mean"]):
+            self.checkpoint(best.name, eval_mean=scores["eval_mean"])
+        return scores
+
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
-        if not all(x.isfinite().all() for x in (*losses, *self.agent.online.parameters())):
+        if not all(x.isfinite().all() for x in (*losses, *networks_of(self.agent).parameters())):
             raise UsageError(f"the loss is not finite by step {self.step}; check the task, or lower --learning-rate")
 
     def checkpoint(self, name: str = "checkpoint.pt", **notes: Any) -> None:
         self.check_finite()
-        counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
-        counters |= {"evaluated": self.evaluated, "refill_step": self.refill_step, "longest": self.longest}
         state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
-        state["counters"] = counters | {"id": self.id, "seconds": self.seconds, "returns": self.returns}
+        counters = ("id", "planned", "step", "updates", "evaluated", "seconds", "longest", "returns")
+        state["counters"] = {name: getattr(self, name) for name in counters}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
         with atomic(self.dir / name, "wb") as file:
             torch.save(FORMAT | state | notes, file)
@@ -787,27 +720,20 @@ class Run:
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
-        replay = {}
         if (path := self.dir / "replay.pt").exists():
             replay = load(path, replay=True)
             if replay["id"] != self.id or replay["step"] > self.step:
                 raise UsageError(f"{path} is from another run; move it away")
             self.buffer.load_state_dict(replay)
-        if replay.get("step") != self.step:
-            self.refill_step = self.step
-            if not self.finished():
-                print(f"No saved replay of step {self.step}: learning waits for fresh steps.")
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
-        result = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
-        scores: dict[str, Any] = {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
-        if self.args.eval_episodes:
-            scores |= self.judge()
+        result: dict[str, Any] = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
+        result |= self.judge() if self.args.eval_episodes else {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
         with atomic(self.dir / "result.json", "w") as file:
-            print(json.dumps(result | scores, indent=2), file=file)
+            print(json.dumps(result, indent=2), file=file)
         (self.dir / "replay.pt").unlink(missing_ok=True)
-        return result | scores
+        return result
 
 
 @contextmanager
@@ -829,8 +755,7 @@ def load(path: Path, replay: bool = False) -> dict[str, Any]:
     if algorithm != Args.algorithm or version > FORMAT["format_version"]:
         raise UsageError(f"{path} is from {algorithm}, in format {version}; open it with the script that wrote it")
     if version < FORMAT["format_version"]:
-        folder = shlex.quote(str(path.parent))
-        raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {folder}")
+        raise UsageError(f"{path} is too old; run: python benchmark_scripts/migrate.py {shlex.quote(str(path.parent))}")
     if not replay and "agent" not in state:
         raise UsageError(f"{path} holds no agent")
     return state
@@ -842,6 +767,9 @@ def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict
     for name, space in saved["spaces"].items():
         if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
             raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
+    own, theirs = agent.state_dict(), saved["agent"]
+    if odd := [name for name in own.keys() ^ theirs.keys() if name in own or isinstance(theirs[name], dict)]:
+        raise UsageError(f"only one of Agent and {path} has {odd}; use the run's script.py, or --init-from")
     agent.load_state_dict(saved["agent"])
     return saved
 
@@ -852,9 +780,10 @@ def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> 
 
 
 def init_from(agent: Agent, path: Path) -> None:
-    """Give `agent` each layer of a saved one that has the same name and shapes. The optimiser stays fresh."""
-    saved = load(path)
-    own, theirs = tensors_of(agent.state_dict()), tensors_of(saved["agent"])
+    """Give `agent` each layer of a saved one that has the same name and shapes. The optimisers stay fresh."""
+    saved, parts = load(path), [name for name, part in vars(agent).items() if isinstance(part, nn.Module)]
+    own = {f"{part}.{name}": x for part in parts for name, x in agent.state_dict()[part].items()}
+    theirs = {f"{part}.{name}": x for part in parts for name, x in saved["agent"].get(part, {}).items()}
     layer = {name: re.sub(r"\.(weight\w*|bias\w*|count|mean|variance)$", "", name) for name in own | theirs}
     fresh = {layer[name] for name in own if name not in theirs or theirs[name].shape != own[name].shape}
     for name in own:
@@ -865,32 +794,21 @@ def init_from(agent: Agent, path: Path) -> None:
         print(f"--init-from {title}: {', '.join(names) or 'nothing'}")
 
 
-def tensors_of(state: dict[str, Any]) -> dict[str, Tensor]:
-    parts = state.keys() & {"online", "target", "normalizer"}
-    return {f"{part}.{name}": x for part in parts for name, x in state[part].items()}
-
-
-def load_policy(run_dir: str | Path) -> Policy:
-    """The agent of a run folder, or of its best.pt, on the CPU. It opens the task once, to learn its spaces."""
-    args = parse_args([f"--evaluate={run_dir}"])
-    envs = Environments(args)
-    agent = Agent(args, envs.obs_size, envs.action_size, torch.device("cpu"))
-    load_agent(args, envs, agent, Path(run_dir))
-    return Policy(agent, envs)
-
-
-@dataclass
 class Policy:
-    """Plays one environment: call it with each observation for the likeliest action. It has no use for the reward."""
+    """The agent of a run folder, or of its best.pt, on the CPU. Call it with an observation for its best action."""
 
-    agent: Agent
-    envs: Environments
+    def __init__(self, run_dir: str | Path):
+        args = parse_args([f"--evaluate={run_dir}"])
+        self.envs = envs = Environments(args)
+        self.agent = Agent(args, envs.obs_size, envs.action_size, torch.device("cpu"))
+        load_agent(args, envs, self.agent, Path(run_dir))
+        networks_of(self.agent).eval()
 
     def reset(self) -> None:
         """Start an episode. This agent has nothing to forget."""
 
     def __call__(self, observation: Any, action_mask: Any = None, *, reward: float | None = None) -> Any:
-        return rescale(self.envs.actions, self.agent.policy()(self.envs.encode(observation))[0])
+        return rescale(self.envs.actions, self.agent.play(self.envs.encode(observation))[0])
 
 
 def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
@@ -904,6 +822,7 @@ def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
 
 FORMAT: dict[str, Any] = {"algorithm": Args.algorithm, "format_version": 2}
 SOURCE, CORES = Path(__file__).read_bytes(), torch.get_num_threads()
+load_policy = Policy
 Spec = tyro.constructors.PrimitiveConstructorSpec
 Size = Annotated[int, number(int, "a whole number above 0", lambda x: x > 0)]
 Count = Annotated[int, number(int, "a whole number, 0 or more", lambda x: x >= 0)]
@@ -930,8 +849,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         raise UsageError("--resume takes a run's folder; --init-from starts a new run from a file")
     settings = load(Path(folder))["settings"] | {"run_dir": None, "resume": None}
     if unknown := settings.keys() - asdict(args):
-        script = Path(folder).with_name("script.py") if Path(folder).is_file() else Path(folder, "script.py")
-        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {script}")
+        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open {folder} with the run's script.py")
     if args.evaluate:
         settings |= {"device": "auto", "cuda_graphs": False, "capture_video": False}
         settings["eval_episodes"] = settings["eval_episodes"] or Args.eval_episodes

@@ -24,23 +24,22 @@ import ctypes
 import json
 import math
 import os
-import platform
 import random
 import re
 import shlex
 import signal
 import sys
 import time
-import uuid
-from collections import defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib import import_module, util
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_type_hints
+
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # or PyTorch's idle threads keep the emulators off their cores
 
 import ale_py
 import filelock
@@ -51,7 +50,7 @@ import torch.distributed as dist
 import tyro
 from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv, NoopResetEnv, WarpFrame
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -94,8 +93,8 @@ class Args:
     num_envs: Size = 8  # environments that step together; under torchrun, in each process
     env_kwargs: EvalFree[Json] = field(default_factory=dict)  # JSON object for gym.make
     action_masks: bool = True  # keep to the actions that info["action_mask"] or action_masks() allows, if there is one
-    env_backend: EvalFree[Literal["native", "sb3"]] = "native"  # Atari in C++ threads, or under Python wrappers
-    obs_type: Literal["pixels", "ram"] = "pixels"  # what an Atari agent sees; RAM always uses the sb3 back end
+    env_backend: EvalFree[Literal["native", "sb3"]] = "native"  # whose Atari frames: ale-py's, or Stable-Baselines3's
+    obs_type: Literal["pixels", "ram"] = "pixels"  # what an Atari agent sees
     frame_size: Size = 84  # side of an Atari frame, in pixels
     sticky_actions: EvalFree[Share | None] = None  # probability that an Atari frame repeats an action; None is the id's
 
@@ -104,7 +103,7 @@ class Args:
     target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
     eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
     eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
-    capture_video: Free[bool] = False  # film evaluations to videos/, playing one by one, Atari on the sb3 back end
+    capture_video: Free[bool] = False  # film each evaluation episode to videos/
     checkpoint_frequency: Free[Size] = 100_000  # steps between checkpoints
     log_frequency: Free[Size] = 5_000  # steps between rows of the log
     track: Free[bool] = False  # mirror the log to Weights & Biases
@@ -133,93 +132,46 @@ PRESETS = {
 
 # ---- Training ----
 def train(args: Args) -> dict[str, Any]:
-    """Train, resume or evaluate, as `args` says, and return the result."""
-    args = join_processes(args)
-    envs, stride = Environments(args), args.num_envs * WORLD
-    machine = set_up(envs.args, envs.atari)  # the same settings, fitted to the task and with each `auto` resolved
-    agent = Agent(machine, envs.obs_shape, envs.num_actions, torch.device(machine.device), envs.white)
+    """Train a new agent, or continue or evaluate a saved one, and return the result."""
+    args = join_processes(args)  # under torchrun; without it, WORLD is 1
+    envs = Environments(args)
+    agent = make_agent(args, envs)
     if args.evaluate:
         return evaluate_saved(args, envs, agent, Path(args.evaluate))
-    rollout = Rollout(args, envs.row_shape, envs.dtype, agent.device)
+    rollout, stride = Rollout(args, envs.row_shape, envs.dtype, agent.device), args.num_envs * WORLD
 
-    with ExitStack() as exits:
-        run = Run(args, envs, agent, rollout, exits)
-        obs, update = torch.from_numpy(envs.obs), with_graphs(learn, agent, rollout)
-        if run.refill_step == run.step:  # a new run, or one that has lost its unfinished rollout
-            rollout.filled = run.step // stride % args.num_steps
+    with Run(args, envs, agent, rollout) as run:
         while not run.finished():
             learning_rate = learning_rate_at(args, run.step - rollout.filled * stride)  # at the rollout's start
-            action, log_prob, value = agent.sample(obs, run.rng)
+            action, log_prob, value = agent.sample(envs.obs, run.rng)
             chosen = envs.must_fire == 0  # not even where the policy drew FIRE too: keeping those would favour it
-            run.lap("act")
-
-            envs.send(action)
-            transition, episodes = envs.recv()
-            rollout.add(obs, transition, log_prob, value, chosen)
-            obs = upload({"obs": envs.obs}, rollout.device)["obs"]
+            transition, episodes = envs.step(action)
+            rollout.add(transition, log_prob, value, chosen)
             run.step += stride
-            run.lap("env")
 
             if rollout.filled == args.num_steps:
-                fresh = min(run.step - run.refill_step, args.num_steps * stride) // WORLD  # all, unless some were lost
-                batch = rollout.drain(agent, fresh)
+                batch = rollout.drain(agent)
                 if args.center_frames and run.updates == 0:
                     for body in agent.online.bodies:
-                        body.encoder.center(batch.obs)
-                    copy_first_process(agent)
-                agent.optimizer.param_groups[0]["lr"].fill_(learning_rate * (fresh / len(batch.obs)))
-                for metrics in epochs(args, batch, update):
+                        body.encoder.center(joined(batch.obs))
+                agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
+                for metrics in learn(args, agent, batch):
                     run.record_update(metrics)
-            run.lap("learn")
             run.record_step(episodes, learning_rate=learning_rate)  # logs, evaluates and saves
         return run.finish()
 
 
-def epochs(args: Args, batch: Batch, update: Callable[[Tensor], dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+def learn(args: Args, agent: Agent, batch: Batch) -> Iterator[dict[str, Tensor]]:
     """Learn from one rollout in shuffled minibatches, and yield the metrics of each update."""
     explained = 1 - batch.advantage.var() / (batch.value + batch.advantage).var().clamp(min=1e-8)
     for _ in range(args.update_epochs):
         kl: Any = 0
         for rows in torch.randperm(len(batch.action), device=batch.action.device).tensor_split(args.num_minibatches):
-            metrics = update(rows)
+            metrics = agent.update(Batch(*(x.index_select(0, rows).to(agent.device) for x in batch)))
             kl += metrics["approx_kl"] / args.num_minibatches
             yield metrics | {"explained_variance": explained}
         if args.target_kl is not None and kl > args.target_kl:
             break
-
-
-def learn(args: Args, agent: Agent, rollout: Rollout, rows: Tensor) -> dict[str, Tensor]:
-    """One minibatch. It stays on the device, so that it can be one CUDA graph."""
-    return agent.update(Batch(*(x.index_select(0, rows).to(agent.device) for x in rollout.batch)))
-
-
-def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, stop: Callable = lambda: None) -> dict:
-    """The true scores of whole episodes, in fresh environments. `longest` is the length of training's longest."""
-    count = 1 if args.capture_video else max(1, min(args.num_envs, args.eval_episodes))
-    quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
-    envs, seeds = Environments(args, 1 + max(5_000, 2 * longest)), env_seeds(args.seed, 0, count, evaluation=True)
-    rng, returns, cut = np.random.default_rng(seeds), list[float](), 0
-    bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
-    with envs.start(seeds), bar, ExitStack() as film:
-        while quota.any():
-            stop()
-            bar.update(len(returns) - bar.n)  # with miniters=0, its clock runs between the ends of episodes too
-            if args.capture_video:
-                if envs.lengths[0] == 0:
-                    film.close()
-                    (path := folder / f"videos/step{step}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
-                    video = film.enter_context(import_module("imageio.v2").get_writer(path, fps=30, macro_block_size=2))
-                video.append_data(envs.vector.render()[0])
-            envs.send(agent.sample(envs.obs, rng)[0])
-            for i, score, length in envs.recv()[1]:
-                if quota[i] > 0:
-                    quota[i] -= 1
-                    returns.append(score)
-                    cut += length == envs.cap
-    if cut:
-        print(f"{cut} episodes were cut at {envs.cap} steps; set max_episode_steps in --env-kwargs", file=sys.stderr)
-    mean = float(np.mean(returns)) if returns else None
-    return {"steps": step, "eval_returns": returns, "eval_mean": mean, "eval_cut": cut}
 
 
 def learning_rate_at(args: Args, step: int) -> float:
@@ -259,41 +211,45 @@ class Agent:
         action = (log_probs + rng.gumbel(size=log_probs.shape)).argmax(1)
         return action, log_probs[np.arange(len(obs)), action], value
 
-    def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss, and its parts and diagnostics. Only chosen actions count for the policy."""
-        args, (log_probs, value) = self.args, self.online(batch.obs)
+    def loss(self, batch: Batch, whole: Batch | None = None) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss and its parts. Only chosen actions count for the policy. `batch` may be a share of `whole`."""
+        args, whole, (log_probs, value) = self.args, whole or batch, self.online(batch.obs)
         log_ratio = (of_action(log_probs, batch.action) - batch.log_prob) * batch.chosen
         ratio, returns = log_ratio.exp(), batch.value + batch.advantage
-        advantage = normalize(batch.advantage, batch.chosen) if args.norm_adv else batch.advantage
+        advantage = normalize(batch.advantage, whole.advantage, whole.chosen) if args.norm_adv else batch.advantage
         rows = {
             "policy_loss": clipped_policy_loss(ratio, advantage, args.clip_coef),
             "entropy": -(log_probs.exp() * log_probs).sum(1),
             "approx_kl": ratio - 1 - log_ratio,
             "clipfrac": ((ratio - 1).abs() > args.clip_coef).float(),
         }
-        means = {name: masked_mean(x, batch.chosen) for name, x in rows.items()}
+        means = {name: (x * batch.chosen).mean() / whole.chosen.mean().clamp(min=1e-8) for name, x in rows.items()}
         means["value_loss"] = value_loss(value, batch.value, returns, args.clip_coef if args.clip_vloss else None)
         loss = means["policy_loss"] + args.vf_coef * means["value_loss"] - args.ent_coef * means["entropy"]
         return loss, {name: x.detach() for name, x in means.items()}
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        """One step of Adam. Whatever this returns is logged, as its mean."""
-        loss, metrics = self.loss(batch)
+        """One step of Adam, on the minibatches of all processes. Whatever this returns is logged, as its mean."""
+        whole = batch._replace(advantage=joined(batch.advantage), chosen=joined(batch.chosen))
+        loss, metrics = self.loss(batch, whole)
         self.optimizer.zero_grad()
         loss.backward()
-        if WORLD > 1:
-            for weight in self.online.parameters():
-                weight.grad.copy_(average(weight.grad))  # type: ignore[union-attr, arg-type]
+        average(self.online, metrics)
         nn.utils.clip_grad_norm_(self.online.parameters(), self.args.max_grad_norm)
         self.optimizer.step()
-        return {name: average(x) for name, x in metrics.items()}
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        return {"online": self.online.state_dict(), "optimizer": self.optimizer.state_dict()}
+        return {name: x.detach() if isinstance(x, Tensor) else x.state_dict() for name, x in parts_of(self).items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.online.load_state_dict(state["online"])
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
+        for name, part in parts_of(self).items():
+            if isinstance(part, Tensor):
+                part.data = state[name].to(part.device)
+            elif isinstance(part, torch.optim.Optimizer):  # its settings belong to this run and this device
+                part.load_state_dict(part.state_dict() | {"state": state[name]["state"]})
+            else:
+                part.load_state_dict(state[name])
 
 
 def of_action(values: Tensor, action: Tensor) -> Tensor:
@@ -314,17 +270,12 @@ def gae(
     return advantage
 
 
-def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
-    """Under torchrun, the `average` of this is the mean over the rows of all processes."""
-    assert x.shape == mask.shape, (x.shape, mask.shape)
-    return (x * mask).sum() / average(mask.sum()).clamp(min=1 / WORLD)
-
-
-def normalize(advantage: Tensor, mask: Tensor) -> Tensor:
-    """To mean 0 and sample deviation 1, over the rows where `mask` is 1."""
-    centered = (advantage - average(masked_mean(advantage, mask))) * mask
-    squares, rows = WORLD * average(torch.stack([centered.square().sum(), mask.sum()]))
-    return centered / ((squares / (rows - 1).clamp(min=1)).sqrt() + 1e-8)
+def normalize(advantage: Tensor, among: Tensor, mask: Tensor) -> Tensor:
+    """Less the mean, and over the sample deviation, of the rows of `among` where `mask` is 1."""
+    assert among.shape == mask.shape, (among.shape, mask.shape)
+    mean = (among * mask).sum() / mask.sum().clamp(min=1)
+    variance = ((among - mean) * mask).square().sum() / (mask.sum() - 1).clamp(min=1)
+    return (advantage - mean) / (variance.sqrt() + 1e-8)
 
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
@@ -430,19 +381,17 @@ class Rollout:
         self.next_frame = torch.empty(*shape, 1, *obs_shape[1:], dtype=dtype)  # the newest of each true successor
         names = ("action", "reward", "terminated", "truncated", "log_prob", "value", "chosen")
         self.data = {name: torch.zeros(shape) for name in names}
-        with self.device:  # the batch changes in place, so that a graph sees each rollout
-            self.obs = torch.empty(*shape, *obs_shape, dtype=dtype)
-            self.batch = Batch(self.obs.flatten(0, 1), torch.zeros(rows, dtype=torch.int64), *torch.zeros(4, rows))
+        self.obs = torch.empty(*shape, *obs_shape, dtype=dtype, device=self.device)
 
-    def add(self, obs: Tensor, t: Transition, log_prob: np.ndarray, value: np.ndarray, chosen: np.ndarray) -> None:
-        self.obs[self.filled] = obs
+    def add(self, t: Transition, log_prob: np.ndarray, value: np.ndarray, chosen: np.ndarray) -> None:
+        self.obs[self.filled] = torch.as_tensor(t.obs)
         self.next_frame.numpy()[self.filled] = t.next_obs[:, -1:]
         row = t._asdict() | {"log_prob": log_prob, "value": value, "chosen": chosen}
         for name, column in self.data.items():
             column.numpy()[self.filled] = row[name]
         self.filled += 1
 
-    def drain(self, agent: Agent, fresh: int) -> Batch:
+    def drain(self, agent: Agent) -> Batch:
         """Empty a full rollout into the batch. Its observations last until the next `add`."""
         data, args, self.filled = self.data, agent.args, 0
         terminated, cut = data["terminated"].bool(), data["truncated"].bool()
@@ -452,13 +401,8 @@ class Rollout:
             next_obs = torch.cat([self.obs[t, :, 1:], self.next_frame[t].to(self.device)], 1)
             next_value[t] = agent.act(next_obs.to(agent.device))[1]
         advantage = gae(data["reward"], data["value"], next_value, terminated, cut, args.gamma, args.gae_lambda)
-        columns = data["action"], data["log_prob"], data["value"], advantage, data["chosen"]
-        for column, values in zip(self.batch[1:], columns, strict=True):
-            column.copy_(values.flatten())
-        if lost := advantage.numel() - fresh:  # in a resume; the `fresh` steps since then stand in for them
-            for column in self.batch:
-                column[:lost] = column[lost + torch.arange(lost) % fresh]
-        return self.batch
+        columns = data["action"].long(), data["log_prob"], data["value"], advantage, data["chosen"]
+        return Batch(self.obs.flatten(0, 1), *(x.flatten().to(self.device, copy=True) for x in columns))
 
     def state_dict(self) -> dict[str, Any]:
         frames = torch.cat([self.obs[: self.filled].cpu(), self.next_frame[: self.filled]], 2)
@@ -468,6 +412,8 @@ class Rollout:
         self.filled, self.data = len(state["frames"]), copy.deepcopy(state["data"])
         self.obs[: self.filled], self.next_frame[: self.filled] = state["frames"][:, :, :-1], state["frames"][:, :, -1:]
         self.data["truncated"][self.filled - 1] = True  # a resumed run starts new episodes
+        if ((self.data["chosen"] == 0) & (self.data["log_prob"] == 0))[: self.filled].any():
+            self.filled = 0  # release 0.2.0 left blank rows for the steps that a resume had lost
 
 
 # ---- Environment ----
@@ -482,73 +428,149 @@ class Transition(NamedTuple):
 
 
 def make_env(args: Args, masked: bool = False) -> gym.Env:
-    """One environment, observing [K, ...]. Add your wrappers before `Checked`; Atari then needs the sb3 back end."""
+    """One environment, observing [K, ...]. Add your wrappers before `Checked`: training and evaluation obey them."""
     env = gym.make(args.env_id, **args.env_kwargs)
     if not isinstance(env.unwrapped, ale_py.AtariEnv):
-        list(leaves(env.observation_space, env.observation_space))  # raises at a part that cannot be flattened
         return Flat(Checked(env, args.action_masks, masked), images=bool(args.convs))
     if env.unwrapped.get_action_meanings()[0] == "NOOP":  # Backgammon and VideoCheckers have none
         env = NoopResetEnv(env, 7 if args.obs_type == "ram" else 30)
-    if args.obs_type == "pixels":  # the maximum over two frames would garble the RAM's bytes
-        env = WarpFrame(MaxAndSkipEnv(env, skip=4), args.frame_size, args.frame_size)
-        env = gym.wrappers.ReshapeObservation(env, (args.frame_size, args.frame_size))
+    size, axes = (args.frame_size, args.frame_size), len(env.observation_space.shape or ())
+    if axes == 2:  # grey, as by default. This gives the very pixels of the native emulator
+        env = gym.wrappers.ResizeObservation(MaxAndSkipEnv(env, skip=4), size)
+    elif axes == 3:
+        env = gym.wrappers.ReshapeObservation(WarpFrame(MaxAndSkipEnv(env, skip=4), *size), size)
     return gym.wrappers.FrameStackObservation(Checked(env), 4, padding_type="zero")
 
 
-class Flat(gym.ObservationWrapper):
-    """Observes a row [1, F]: the task's numbers, and then its action mask. An image keeps its bytes."""
+class Environments:
+    """E environments, with Atari's lives, FIRE, reward signs and true scores in one place. `start` opens them."""
 
-    def __init__(self, env: Checked, images: bool):
-        super().__init__(env)
-        space: Any = env.observation_space
-        bytewise = isinstance(space, gym.spaces.MultiBinary) or space.dtype in (np.uint8, bool)
-        axes = len(space.shape) if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary) else 0
-        is_image = images and (axes in (3, 4) or (axes == 2 and bytewise))
-        self.checked, self.image = env, channels_first(np.empty(space.shape)).shape if is_image else ()
+    def __init__(self, args: Args, eval_cap: int = 0):
+        """In evaluation, a task with no time limit of its own is cut at `eval_cap` steps."""
+        sys.path.append(os.getcwd())  # a module:Id may name a file in the working folder
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        try:
+            env: Any = gym.make(args.env_id, **args.env_kwargs)
+        except (gym.error.Error, ModuleNotFoundError) as error:  # an unknown id, or a missing package
+            raise UsageError(error) from error
+        env.close()
+        extra = all(map(util.find_spec, ["imageio", "imageio_ffmpeg", "pygame"]))
+        if args.capture_video and not (extra and "rgb_array" in env.metadata.get("render_modes", [])):
+            raise UsageError("--capture-video needs a task that renders, and `pip install imageio[ffmpeg] pygame-ce`")
+        self.atari, self.filming = isinstance(env.unwrapped, ale_py.AtariEnv), eval_cap and args.capture_video
+        self.spaces = {"observations": str(env.observation_space), "actions": str(env.action_space)}
+        if not self.atari and (args.sticky_actions or args.obs_type == "ram"):
+            raise UsageError("--sticky-actions and --obs-type are for Atari alone")
+        self.cap = 0 if self.atari or env.spec.max_episode_steps else eval_cap
+        rules = atari_rules(args, env) if self.atari else {"max_episode_steps": self.cap} if self.cap else {}
+        fire = self.atari and env.unwrapped.get_action_meanings()[1] == "FIRE"  # held longer, the stickier the game
+        self.presses = 1 + math.ceil(8 * rules["repeat_action_probability"]) if fire else 0
+        self.args = replace(args, env_kwargs=args.env_kwargs | rules)
+        with make_env(self.args) as env:  # its wrappers may change the spaces
+            if not isinstance(actions := env.action_space, gym.spaces.Discrete):
+                raise UsageError(f"{args.env_id} has the actions {actions}; this script needs Discrete ones")
+            env.reset()  # only that shows whether it has masks
+        self.env, self.masked = env, env.get_wrapper_attr("mask") is not None
+        space, self.native = env.observation_space, native_options(env) if self.atari else {}
+        self.actions, self.num_actions = actions.start + np.arange(actions.n), int(actions.n)
+        self.obs_shape = self.row_shape = space.shape  # what the network sees, and what is stored
+        if not self.atari or isinstance(env, gym.ObservationWrapper):  # then it is no plain stack of frames
+            self.row_shape = (1, math.prod(space.shape) + self.masked * self.num_actions)
+        self.dtype = torch.uint8 if space.dtype == np.uint8 else torch.float32
+        image = () if self.atari else env.get_wrapper_attr("image")
+        if image and math.prod(image) == math.prod(space.shape):  # unless a later wrapper has changed the row
+            self.obs_shape, space = image, env.get_wrapper_attr("checked").observation_space
+            self.args = replace(self.args, convs=tuple(fit_convs(args.convs, np.array(image[1:]))))
         high = float(np.max(getattr(space, "high", 1)))
         self.white = high if 0 < high < 2**16 else 1  # the value of the brightest pixel
-        shape = (1, gym.spaces.flatdim(space) + env.masked * gym.spaces.flatdim(env.action_space))
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, shape)
-        if self.image and bytewise:
-            self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+        self.protocol = {"obs_shape": self.obs_shape, "num_actions": self.num_actions, "atari": self.atari}
+        self.protocol |= rules | {"action_masks": self.masked, "native": bool(self.native)}
 
-    def observation(self, observation: Any) -> np.ndarray:
-        return self.row(observation, self.checked.legal)
+    def start(self, seeds: np.ndarray) -> closing:
+        count, same_step = len(seeds), gym.vector.AutoresetMode.SAME_STEP  # the default mode invents a transition
+        if self.native:
+            options: Any = self.native | {"num_threads": torch.get_num_threads(), "autoreset_mode": same_step}
+            options |= {"num_envs": count, "reward_clipping": False, "use_fire_reset": False}  # `step` does those two
+            self.vector: Any = ale_py.AtariVectorEnv(**options)
+            if self.filming:  # these emulators cannot render, so twins play the same games in full size and colour
+                self.twins = ale_py.AtariVectorEnv(**options | {"img_height": 210, "img_width": 160}, grayscale=False)
+                self.pictures = self.twins.reset(seed=seeds)[0]
+        else:
+            kwargs = self.args.env_kwargs | ({"render_mode": "rgb_array"} if self.filming else {})
+            make = partial(make_env, replace(self.args, env_kwargs=kwargs), self.masked)
+            self.vector = gym.vector.SyncVectorEnv([make] * count, autoreset_mode=same_step)
+        self.obs = self.vector.reset(seed=seeds if self.native else seeds.tolist())[0].reshape(-1, *self.row_shape)
+        self.lives, self.must_fire = np.zeros(count), np.full(count, self.presses)  # for this many more steps
+        self.scores, self.lengths = np.zeros(count), np.zeros(count, int)
+        return closing(self.vector)
 
-    def row(self, obs: Any, legal: Any) -> np.ndarray:
-        numbers: Any = channels_first(obs) if self.image else gym.spaces.flatten(self.checked.observation_space, obs)
-        return np.concatenate([numbers, legal], axis=None).astype(self.observation_space.dtype)[None]
+    def step(self, action: np.ndarray) -> tuple[Transition, list[tuple[int, float, int]]]:
+        """The step as the learner sees it, and (environment, true score, length) of each whole episode that ended."""
+        obs, action = self.obs, np.where(self.must_fire, 1, action)
+        seen, reward, terminated, truncated, info = self.vector.step(self.actions[action])
+        if self.native and self.filming:
+            self.pictures = self.twins.step(action)[0]
+        self.obs, self.scores, self.lengths = seen.reshape(obs.shape), self.scores + reward, self.lengths + 1
+        reset, next_obs, episodes = terminated | truncated, self.obs.copy(), []
+        for i in np.flatnonzero(reset).tolist():
+            next_obs[i] = info["final_obs"][i].reshape(self.row_shape)
+            episodes.append((i, float(self.scores[i]), int(self.lengths[i])))
+            self.scores[i] = self.lengths[i] = 0
+        if self.atari:
+            if not self.native and (obs[:, 1:] != next_obs[:, :-1]).any():  # the buffer would lose the change
+                raise UsageError("a wrapper that changes stacked frames must be a gym.ObservationWrapper")
+            lives = info["lives"] if self.native else np.array([ale.lives() for ale in self.vector.get_attr("ale")])
+            lost_life = ~reset & (lives > 0) & (lives < self.lives)
+            reward, terminated, self.lives = np.sign(reward), terminated | lost_life, lives
+            self.must_fire = np.where(reset | lost_life, self.presses, np.maximum(self.must_fire - 1, 0))
+        return Transition(obs, action, reward, next_obs, terminated, truncated, reset), episodes
+
+    def encode(self, observation: Any, action_mask: Any = None) -> np.ndarray:
+        """One observation of the task, as a batch for the network."""
+        if self.atari:
+            return conform(self.env.observation_space, observation)[None]
+        if self.masked and action_mask is None:
+            raise UsageError("this task has action masks: call policy(observation, action_mask)")
+        legal: Any = [] if action_mask is None else legal_actions(self.env.action_space, action_mask)
+        observation = conform(self.env.get_wrapper_attr("checked").observation_space, observation)
+        return self.env.get_wrapper_attr("row")(observation, legal)[None]
 
 
-def channels_first(image: np.ndarray) -> np.ndarray:
-    """Two equal axes next to each other are the sides. Otherwise the shorter end holds the channels."""
-    if image.ndim == 2:
-        return image[None]
-    if image.ndim == 4:  # a stack of frames
-        return np.concatenate([channels_first(frame) for frame in image])
-    first, second, last = image.shape
-    return image if first != second and (second == last or first < last) else image.transpose(2, 0, 1)
+def atari_rules(args: Args, env: Any) -> dict[str, Any]:
+    """The emulator's settings, which are the same in training and evaluation, natively or not."""
+    spec, ale, asked = env.spec, env.unwrapped.ale, args.env_kwargs.get("obs_type")
+    if spec.kwargs.get("frameskip", 4) not in (1, 4):
+        raise UsageError("Atari needs a frame skip of 4, as in PongNoFrameskip-v4 or ALE/Pong-v5")
+    if (len(env.observation_space.shape) != 3 and asked != "grayscale") or (asked and args.obs_type == "ram"):
+        raise UsageError("Atari needs the game's own RGB or grey frames; for its RAM give only --obs-type ram")
+    sticky = ale.getFloat("repeat_action_probability") if args.sticky_actions is None else args.sticky_actions
+    frames = ale.getInt("max_num_frames_per_episode") or 108_000
+    rules = {"repeat_action_probability": sticky, "max_num_frames_per_episode": frames, "frameskip": 1}
+    if args.obs_type == "ram":  # the maximum over two frames would garble its bytes, so the emulator skips
+        return rules | {"obs_type": "ram", "frameskip": 4}
+    colour = asked or args.env_backend == "sb3" or spec.additional_wrappers  # a game's own wrappers may need it
+    return rules if colour else rules | {"obs_type": "grayscale"}
 
 
-def fit_convs(convs: Sequence[tuple[int, int, int]], sides: np.ndarray) -> Iterator[tuple[int, Any, Any]]:
-    """Shrink kernels and strides for an image too small for them, and widen a kernel that would miss an edge."""
-    for channels, full_kernel, full_stride in convs:
-        stride = (sides // 6).clip(1, full_stride)
-        kernel = np.where(stride < full_stride, (2 * stride).clip(3, max(3, full_kernel)), full_kernel).clip(max=sides)
-        kernel += (sides - kernel) % stride
-        sides = (sides - kernel) // stride + 1
-        yield channels, tuple(kernel.tolist()), tuple(stride.tolist())
+def native_options(env: Any) -> dict[str, Any]:
+    """What makes ale-py's C++ threads stand in for `env`. It is empty if they would leave out a wrapper or setting."""
+    noops, kwargs = "<NoopResetEnv" * (env.unwrapped.get_action_meanings()[0] == "NOOP"), env.unwrapped.spec.kwargs
+    stock = f"<Checked<ResizeObservation<MaxAndSkipEnv{noops}<OrderEnforcing<PassiveEnvChecker<AtariEnv<"
+    known = {"game", "full_action_space", "repeat_action_probability", "max_num_frames_per_episode", "frameskip"}
+    if not str(env).startswith(f"<FrameStackObservation{stock}") or kwargs.keys() != known | {"obs_type"}:
+        return {}
+    options = {name: kwargs[name] for name in known} | {"noop_max": env.get_wrapper_attr("noop_max") if noops else 30}
+    options |= zip(["stack_num", "img_height", "img_width"], env.observation_space.shape, strict=True)
+    return options | {"frameskip": env.get_wrapper_attr("_skip")}
 
 
+# ---- Tasks other than Atari: checks, flat rows, images and action masks ----
 class Checked(gym.Wrapper):
-    """Stops at what would spoil the run, and drops `info`, whose values may not stack.
-
-    `mask` is the task's action mask as it came. `legal` is the checked one, and is empty unless the task is `masked`.
-    """
+    """Stops at what would spoil the run. Of `info`, whose values may not stack, it keeps only the action mask."""
 
     def __init__(self, env: gym.Env, action_masks: bool = False, masked: bool = False):
         super().__init__(env)
-        self.honours_masks, self.masked, self.mask, self.legal = action_masks, masked, None, np.ones(0, np.int8)
+        self.honours_masks, self.masked, self.legal = action_masks, masked, np.ones(0, np.int8)  # empty unless `masked`
 
     def reset(self, **options: Any) -> Any:
         obs, info = self.env.reset(**options)
@@ -588,6 +610,10 @@ def conform(space: Any, value: Any, name: str = "observation") -> Any:
         return {key: conform(part, value[key], f"{name}.{key}") for key, part in space.items()}
     if isinstance(space, gym.spaces.Tuple):
         return tuple(conform(part, value[i], f"{name}.{i}") for i, part in enumerate(space))
+    if not isinstance(space, (gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)):
+        raise UsageError(f"the {name} is {space}; only Box and discrete spaces work, alone or in Dicts and Tuples")
+    if value is space:  # a check of the space alone
+        return value
     with suppress(TypeError, ValueError):  # not numbers, or too few or too many
         given = np.asarray(value).squeeze()
         x = given.astype(space.dtype).reshape(space.shape)
@@ -598,128 +624,82 @@ def conform(space: Any, value: Any, name: str = "observation") -> Any:
     raise UsageError(f"the {name} is not finite, or does not fit {space}: {value!r:.200}")
 
 
-def leaves(space: Any, value: Any, name: str = "observation") -> Iterator[tuple[str, Any, Any]]:
-    """The name, space and value of each array in an observation, however its Dicts and Tuples are nested."""
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
-            yield from leaves(part, value[key], f"{name}.{key}")
-    elif isinstance(space, gym.spaces.Box | gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
-        yield name, space, value
-    else:
-        raise UsageError(f"the {name} is {space}; only Box and discrete spaces work, alone or in Dicts and Tuples")
+class Flat(gym.ObservationWrapper):
+    """Observes a row [1, F]: the task's numbers, and then its action mask. An image keeps its bytes."""
+
+    def __init__(self, env: Any, images: bool):
+        super().__init__(env)
+        conform(space := env.observation_space, space)  # raises at a part that cannot be flattened
+        bytewise = isinstance(space, gym.spaces.MultiBinary) or space.dtype in (np.uint8, bool)
+        axes = len(space.shape) if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary) else 0
+        is_image = images and (axes in (3, 4) or (axes == 2 and bytewise))
+        self.checked, self.image = env, channels_first(np.empty(space.shape)).shape if is_image else ()
+        shape = (1, gym.spaces.flatdim(space) + env.masked * gym.spaces.flatdim(env.action_space))
+        low, high, dtype = (0, 255, np.uint8) if is_image and bytewise else (-np.inf, np.inf, np.float32)
+        self.observation_space = gym.spaces.Box(low, high, shape, dtype)
+
+    def observation(self, observation: Any) -> np.ndarray:
+        return self.row(observation, self.checked.legal)
+
+    def row(self, obs: Any, legal: Any) -> np.ndarray:
+        numbers: Any = channels_first(obs) if self.image else gym.spaces.flatten(self.checked.observation_space, obs)
+        return np.concatenate([numbers, legal], axis=None).astype(self.observation_space.dtype)[None]
 
 
-def atari_rules(args: Args, env: Any) -> dict[str, Any]:
-    """The emulator's settings, which are the same in both back ends, and in training and evaluation."""
-    spec, ale = env.spec, env.unwrapped.ale
-    if spec.kwargs.get("frameskip", 4) not in (1, 4) or len(env.observation_space.shape) != 3:
-        raise UsageError("Atari needs RGB frames and a frame skip of 4, as in PongNoFrameskip-v4 or ALE/Pong-v5")
-    sticky = ale.getFloat("repeat_action_probability") if args.sticky_actions is None else args.sticky_actions
-    frames = ale.getInt("max_num_frames_per_episode") or 108_000
-    rules = {"repeat_action_probability": sticky, "max_num_frames_per_episode": frames, "frameskip": 1}
-    if args.obs_type == "ram":
-        return rules | {"obs_type": "ram", "frameskip": 4}
-    plain = spec.kwargs.keys() <= {"game", "full_action_space", *rules} and "game" in spec.kwargs
-    if args.env_backend == "native" and (not plain or spec.max_episode_steps or spec.additional_wrappers):
-        raise UsageError("the native back end lacks this task's wrappers or settings; use --env-backend sb3")
-    return rules
+def channels_first(image: np.ndarray) -> np.ndarray:
+    """Two equal axes next to each other are the sides. Otherwise the shorter end holds the channels."""
+    if image.ndim == 2:
+        return image[None]
+    if image.ndim == 4:  # a stack of frames
+        return np.concatenate([channels_first(frame) for frame in image])
+    first, second, last = image.shape
+    return image if first != second and (second == last or first < last) else image.transpose(2, 0, 1)
 
 
-class Environments:
-    """E environments of either back end, with Atari's lives, FIRE, reward signs and true scores in one place."""
+def fit_convs(convs: Sequence[tuple[int, int, int]], sides: np.ndarray) -> Iterator[tuple[int, Any, Any]]:
+    """Shrink kernels and strides for an image too small for them, and widen a kernel that would miss an edge."""
+    for channels, full_kernel, full_stride in convs:
+        stride = (sides // 6).clip(1, full_stride)
+        kernel = np.where(stride < full_stride, (2 * stride).clip(3, max(3, full_kernel)), full_kernel).clip(max=sides)
+        kernel += (sides - kernel) % stride
+        sides = (sides - kernel) // stride + 1
+        yield channels, tuple(kernel.tolist()), tuple(stride.tolist())
 
-    def __init__(self, args: Args, eval_cap: int = 0):
-        """In evaluation, a task with no time limit of its own is cut at `eval_cap` steps."""
-        sys.path.append(os.getcwd())  # a module:Id may name a file in the working folder
-        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-        try:
-            env: Any = gym.make(args.env_id, **args.env_kwargs)
-        except (gym.error.Error, ModuleNotFoundError) as error:  # an unknown id, or a missing package
-            raise UsageError(error) from error
-        env.close()
-        extra = all(map(util.find_spec, ["imageio", "imageio_ffmpeg", "pygame"]))
-        if args.capture_video and not (extra and "rgb_array" in env.metadata.get("render_modes", [])):
-            raise UsageError("--capture-video needs a task that renders, and `pip install imageio[ffmpeg] pygame-ce`")
-        self.atari, self.kwargs = isinstance(env.unwrapped, ale_py.AtariEnv), env.spec.kwargs
-        self.spaces = {"observations": str(env.observation_space), "actions": str(env.action_space)}
-        if not self.atari and (args.sticky_actions or args.obs_type == "ram"):
-            raise UsageError("--sticky-actions and --obs-type are for Atari alone")
-        self.cap = 0 if self.atari or env.spec.max_episode_steps else eval_cap
-        rules = atari_rules(args, env) if self.atari else {}
-        rules |= {"max_episode_steps": self.cap} if self.cap else {}
-        rules |= {"render_mode": "rgb_array"} if eval_cap and args.capture_video else {}
-        fire = self.atari and env.unwrapped.get_action_meanings()[1] == "FIRE"  # held longer, the stickier the game
-        self.presses = 1 + math.ceil(8 * rules["repeat_action_probability"]) if fire else 0
-        self.native = self.atari and args.env_backend == "native" and not rules.keys() & {"obs_type", "render_mode"}
-        self.args = replace(args, env_kwargs=args.env_kwargs | rules)
-        with make_env(self.args) as env:  # its wrappers may change the spaces
-            if not isinstance(space := env.action_space, gym.spaces.Discrete):
-                raise UsageError(f"{args.env_id} has the actions {space}; this script needs Discrete ones")
-            if not self.atari and args.action_masks:
-                env.reset()  # only that shows whether it has masks
-        self.env, self.masked = env, env.get_wrapper_attr("mask") is not None
-        self.actions, self.num_actions = space.start + np.arange(space.n), int(space.n)
-        self.dtype = torch.uint8 if env.observation_space.dtype == np.uint8 else torch.float32
-        self.obs_shape, self.white = env.observation_space.shape, 255.0  # what the network sees
-        self.row_shape = (1, self.obs_shape[1] + self.num_actions) if self.masked else self.obs_shape  # what is stored
-        image = () if self.atari else env.get_wrapper_attr("image")
-        if image and math.prod(image) == math.prod(self.obs_shape):  # unless a later wrapper has changed the row
-            self.obs_shape, self.white = image, env.get_wrapper_attr("white")
-            self.args = replace(self.args, convs=tuple(fit_convs(args.convs, np.array(image[1:]))))
-        self.protocol = {"obs_shape": self.obs_shape, "num_actions": self.num_actions, "atari": self.atari}
-        self.protocol |= rules | {"action_masks": self.masked}
 
-    def encode(self, observation: Any, action_mask: Any = None) -> np.ndarray:
-        """One observation of the task, as a batch for the network."""
-        if self.atari:
-            return conform(self.env.observation_space, observation)[None]
-        if self.masked and action_mask is None:
-            raise UsageError("this task has action masks: call policy(observation, action_mask)")
-        legal: Any = [] if action_mask is None else legal_actions(self.env.action_space, action_mask)
-        observation = conform(self.env.get_wrapper_attr("checked").observation_space, observation)
-        return self.env.get_wrapper_attr("row")(observation, legal)[None]
+# ---- Run support: evaluation, the machine, the run folder and the command line. No algorithm lies below. ----
+class UsageError(Exception):
+    """A mistake that the user can mend: `main` prints it as one line."""
 
-    def legal(self) -> np.ndarray | None:
-        return self.obs[:, 0, -self.num_actions :] if self.masked else None
 
-    def start(self, seeds: np.ndarray) -> closing:
-        count, same_step = len(seeds), gym.vector.AutoresetMode.SAME_STEP  # the default mode invents a transition
-        if self.native:
-            options = self.kwargs | self.args.env_kwargs | {"frameskip": 4, "autoreset_mode": same_step}
-            options |= {"img_height": self.args.frame_size, "img_width": self.args.frame_size}
-            options |= {"reward_clipping": False, "use_fire_reset": False}  # `recv` and `send` do these properly
-            self.vector: Any = ale_py.AtariVectorEnv(**options, num_envs=count, num_threads=torch.get_num_threads())
-        else:
-            make = partial(make_env, self.args, self.masked)
-            self.vector = gym.vector.SyncVectorEnv([make] * count, autoreset_mode=same_step)
-        self.obs, _ = self.vector.reset(seed=seeds if self.native else seeds.tolist())
-        self.lives, self.must_fire = np.zeros(count), np.full(count, self.presses)  # for this many more steps
-        self.scores, self.lengths = np.zeros(count), np.zeros(count, int)
-        return closing(self.vector)
-
-    def send(self, action: np.ndarray) -> None:
-        """Start a step. The native emulators work in the background until `recv`."""
-        self.action = np.where(self.must_fire, 1, action)
-        self.sent = self.actions[self.action]  # an action out of range fails here; it would hang the emulator
-        if self.native:
-            self.vector.send(self.sent)
-
-    def recv(self) -> tuple[Transition, list[tuple[int, float, int]]]:
-        """Finish the step. Also returns (environment, true score, length) for each whole episode that ended."""
-        obs, reward, terminated, truncated, info = self.vector.recv() if self.native else self.vector.step(self.sent)
-        self.scores, self.lengths = self.scores + reward, self.lengths + 1
-        reset, next_obs, episodes = terminated | truncated, obs.copy(), []
-        for i in np.flatnonzero(reset).tolist():
-            next_obs[i] = info["final_obs"][i]
-            episodes.append((i, float(self.scores[i]), int(self.lengths[i])))
-            self.scores[i] = self.lengths[i] = 0
-        if self.atari:
-            lives = info["lives"] if self.native else np.array([ale.lives() for ale in self.vector.get_attr("ale")])
-            lost_life = ~reset & (lives > 0) & (lives < self.lives)
-            reward, terminated, self.lives = np.sign(reward), terminated | lost_life, lives
-            self.must_fire = np.where(reset | lost_life, self.presses, np.maximum(self.must_fire - 1, 0))
-        previous, self.obs = self.obs, obs
-        return Transition(previous, self.action, reward, next_obs, terminated, truncated, reset), episodes
+def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, stop: Callable = lambda: None) -> dict:
+    """The true scores of whole episodes, in fresh environments. `longest` is the length of training's longest."""
+    count = max(1, min(args.num_envs, args.eval_episodes))
+    quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
+    envs, seeds = Environments(args, 1 + max(5_000, 2 * longest)), env_seeds(args.seed, 0, count, evaluation=True)
+    rng, returns, film, cut = np.random.default_rng(seeds), list[float](), defaultdict[int, Any](ExitStack), 0
+    bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
+    with envs.start(seeds), bar, ExitStack() as exits:
+        for module in networks_of(agent).modules():  # each goes back to its own mode
+            exits.callback(setattr, module, "training", module.training)
+        networks_of(agent).eval()
+        while quota.any():
+            stop()
+            bar.update(len(returns) - bar.n)  # with miniters=0, its clock runs between the ends of episodes too
+            for i in np.flatnonzero(quota).tolist() if args.capture_video else []:
+                if envs.lengths[i] == 0:
+                    film[i].close()
+                    (path := folder / f"videos/step{step}-{i}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
+                    film[i] = exits.enter_context(import_module("imageio").get_writer(path, fps=30, macro_block_size=2))
+                film[i].append_data(envs.pictures[i, -1] if envs.native else envs.vector.envs[i].render())
+            for i, score, length in envs.step(agent.sample(envs.obs, rng)[0])[1]:
+                if quota[i] > 0:
+                    quota[i] -= 1
+                    returns.append(score)
+                    cut += length == envs.cap
+    if cut:
+        print(f"{cut} episodes were cut at {envs.cap} steps; set max_episode_steps in --env-kwargs", file=sys.stderr)
+    mean = float(np.mean(returns)) if returns else None
+    return {"steps": step, "eval_returns": returns, "eval_mean": mean, "eval_cut": cut}
 
 
 def env_seeds(seed: int, step: int, count: int, evaluation: bool = False) -> np.ndarray:
@@ -727,33 +707,28 @@ def env_seeds(seed: int, step: int, count: int, evaluation: bool = False) -> np.
     return np.random.default_rng([seed, step, evaluation]).integers(2**31, size=count, dtype=np.int32)
 
 
-# ---- Run support: the machine, the run folder and the command line. No algorithm lies below. ----
-class UsageError(Exception):
-    """A mistake that the user can mend: `main` prints it as one line."""
-
-
-def set_up(args: Args, atari: bool) -> Args:
-    """Seed the generators, tune the CPU, and return `args` with what each `auto` means on this machine."""
-    device = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
-    bf16 = atari and device == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
-    precision = ("bf16" if bf16 else "fp32") if args.precision == "auto" else args.precision
+def make_agent(args: Args, envs: Environments) -> Agent:
+    """Seed the generators, tune the machine, and give the agent what each `auto` means on it."""
+    name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
     try:
-        torch.ones(1, device=device).item()
+        torch.ones(1, device=name).item()
     except (RuntimeError, AssertionError) as error:
-        reason = re.split(r"\. |\n", str(error))[0]
-        raise UsageError(f"PyTorch cannot use {device} ({reason}); try --device cpu") from error
-    if device.startswith("cuda"):
-        torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured
+        raise UsageError(f"PyTorch cannot use {name} ({error!s:.100}); try --device cpu") from error
+    if name.startswith("cuda"):
+        torch.cuda.set_stream(torch.cuda.Stream(name))  # the default stream cannot be captured
     elif args.cuda_graphs:
         raise UsageError("no CUDA device is in use; give --no-cuda-graphs")
+    bf16 = envs.atari and name == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    precision = ("bf16" if bf16 else "fp32") if args.precision == "auto" else args.precision
     torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
-    if platform.libc_ver()[0] == "glibc":  # keep freed memory, or every update faults its large tensors in afresh
-        ctypes.CDLL(None).mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(-1, 2**28)  # M_TRIM_THRESHOLD. Keep freed memory, or every update faults its large tensors in afresh
+        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
-    return replace(args, device=device, precision=precision, threads=torch.get_num_threads())
+    args = replace(envs.args, device=name, precision=precision, threads=torch.get_num_threads())
+    return Agent(args, envs.obs_shape, envs.num_actions, torch.device(name), envs.white)
 
 
 def join_processes(args: Args) -> Args:
@@ -766,16 +741,19 @@ def join_processes(args: Args) -> Args:
     return replace(args, seed=int(env_seeds(args.seed, 0, WORLD)[RANK])) if RANK else args
 
 
-def average(x: Tensor) -> Tensor:
-    """Over torchrun's processes, each of which must call this at the same point. No gradient passes between them."""
+def joined(x: Tensor) -> Tensor:
+    """The rows of all torchrun's processes, each of which must call this at the same point."""
+    if WORLD == 1:
+        return x
+    dist.all_gather(parts := [x.new_empty(x.shape) for _ in range(WORLD)], x.contiguous())
+    return torch.cat(parts)
+
+
+def average(network: nn.Module, metrics: dict[str, Tensor]) -> None:
+    """Replace the network's gradients, and the metrics, with their means over torchrun's processes."""
     if WORLD > 1:
-        dist.all_reduce(x := x / WORLD)
-    return x
-
-
-def copy_first_process(agent: Agent) -> None:
-    for x in agent.online.state_dict().values() if WORLD > 1 else []:
-        dist.broadcast(x, 0)
+        for x in [*(weight.grad for weight in network.parameters() if weight.grad is not None), *metrics.values()]:
+            dist.all_reduce(x.div_(WORLD))
 
 
 def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
@@ -786,109 +764,97 @@ def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
     return torch.device("cpu")
 
 
-def upload(arrays: dict[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
-    """To a GPU, all go in one copy from pinned memory, which does not wait for it."""
-    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # so that each is aligned in the block
-    tensors = {name: torch.from_numpy(arrays[name]) for name in names}
-    if device.type == "cpu":
-        return tensors
-    sizes = [x.nbytes for x in tensors.values()]
-    block = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=True)
-    np.concatenate([arrays[name].ravel().view(np.uint8) for name in names], out=block.numpy())
-    parts = block.to(device, non_blocking=True).split(sizes)
-    return {name: part.view(x.dtype).view(x.shape) for (name, x), part in zip(tensors.items(), parts, strict=True)}
-
-
-def with_graphs(learn: Callable, agent: Any, buffer: Any) -> Callable:
-    """With --cuda-graphs, capture acting and `learn`. If the buffer is in main memory, only the update can be."""
-    learn = partial(learn, agent.args, agent, buffer)
-    if agent.args.cuda_graphs:
-        torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
-        agent.act = graphed(agent.act)
-        if buffer.device.type == "cuda":
-            return graphed(learn)
-        agent.update = graphed(agent.update)
-    return learn
-
-
-def graphed(function: Callable) -> Callable:
-    """After three plain calls with the same shapes and Python values, the GPU replays their work without Python."""
-    calls, graphs, pool = defaultdict[str, int](int), {}, torch.cuda.graph_pool_handle()
+def graphed(function: Callable, agent: Agent, device: torch.device) -> Callable:
+    """With --cuda-graphs and its data on the GPU, a function's work is replayed without Python from its fourth call."""
+    if not agent.args.cuda_graphs or device != agent.device:
+        return function
+    calls, graphs, pool, networks = Counter[str](), {}, torch.cuda.graph_pool_handle(), networks_of(agent)
+    torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
 
     def replay(*inputs: Any) -> Any:
-        key = repr(tree_map_only(Tensor, Tensor.size, inputs))
-        calls[key] += 1
-        if calls[key] <= 3:
+        key = repr((tree_map_only(Tensor, Tensor.size, inputs), [x.training for x in networks.children()]))
+        calls[key] += 1  # other shapes, values or modes get another graph
+        if calls[key] <= 3 or torch.cuda.is_current_stream_capturing():  # a part of a larger one needs none
             return function(*tree_map_only(Tensor, torch.clone, inputs))  # the layout that the capture will get
         if key not in graphs:
             fixed = tree_map_only(Tensor, torch.clone, inputs)
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, torch.cuda.current_stream()):
                 graphs[key] = graph, fixed, function(*fixed)
         graph, fixed, result = graphs[key]
-        for old, new in zip(tree_leaves(fixed), tree_leaves(inputs), strict=True):
-            if isinstance(old, Tensor):
-                old.copy_(new)
+        tree_map(lambda old, new: old.copy_(new) if isinstance(old, Tensor) else None, fixed, inputs)
         graph.replay()
         return tree_map_only(Tensor, torch.clone, result)
 
     return replay
 
 
-class Run:
-    """The run folder, the counters, the clock and the stop signals. If `exits` closes early, it saves everything."""
+def parts_of(agent: Agent) -> dict[str, Any]:
+    """The modules, optimisers and tensors that are set on `agent`, alone or in lists and dicts."""
+    found = {name + keystr(path): x for name, part in vars(agent).items() for path, x in tree_leaves_with_path(part)}
+    return {name: x for name, x in found.items() if isinstance(x, Tensor) or hasattr(x, "state_dict")}
 
-    def __init__(self, args: Args, envs: Environments, agent: Agent, buffer: Any, exits: ExitStack):
+
+def networks_of(agent: Agent) -> nn.Module:
+    return nn.ModuleList(x for x in parts_of(agent).values() if isinstance(x, nn.Module))
+
+
+class Run(ExitStack):
+    """The run folder, the counters and the stop signals. If its `with` block is left early, it saves everything."""
+
+    def __init__(self, args: Args, envs: Environments, agent: Any, buffer: Any):
+        super().__init__()
         name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}")
         self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
         self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
-        self.id, self.planned, self.seconds = uuid.uuid4().hex, args.total_timesteps, 0.0
-        self.step = self.updates = self.longest = 0  # `longest` is an episode's length
-        self.learned = self.evaluated = self.refill_step = 0  # the last step learnt from, evaluated, and not stored
+        self.id, self.planned, self.seconds = os.urandom(16).hex(), args.total_timesteps, 0.0
+        self.step = self.updates = self.evaluated = self.longest = 0  # `longest` is an episode's length
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
-        self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
-        self.marks = deque[tuple[str, Any]](maxlen=30_000)
-        if args.track and not util.find_spec("wandb"):
-            raise UsageError("--track needs `pip install wandb`")
+        self.totals, self.counts = defaultdict[str, Any](int), Counter[str]()  # of metrics since the last log row
         self.ended = list[tuple[int, float, int]]()  # episodes that wait to be reported
-        lock: Any = nullcontext() if RANK else filelock.FileLock(self.dir / ".lock", blocking=False)
-        if args.resume:
-            exits.enter_context(lock)
-            self.restore()
-        elif args.init_from is not None and RANK == 0:
-            init_from(agent, Path(args.init_from))
-        exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
-        if RANK == 0:
-            self.open_folder(lock, exits)
-        else:  # a resume has brought the first process's generators
-            self.rng = np.random.default_rng([args.seed, self.step])
-            torch.manual_seed(self.rng.integers(2**31))
-        copy_first_process(agent)
-        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
-        with suppress(ValueError):  # only the main thread can have handlers
-            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
-                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
-        exits.push(self.suspend)
-        self.clock = time.perf_counter()
-        self.began = self.reported = self.logged = self.step
+        with ExitStack() as exits:
+            lock: Any = nullcontext() if RANK else filelock.FileLock(self.dir / ".lock", blocking=False)
+            if args.resume:
+                exits.enter_context(lock)
+                self.restore()
+            elif args.init_from is not None and RANK == 0:
+                init_from(agent, Path(args.init_from))
+            exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+            if RANK == 0:
+                self.open_folder(lock, exits)
+            else:  # a resume has brought the first process's generators
+                self.rng = np.random.default_rng([args.seed, self.step])
+                torch.manual_seed(self.rng.integers(2**31))
+            for x in networks_of(agent).state_dict().values() if WORLD > 1 else []:
+                dist.broadcast(x, 0)
+            hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
+            with suppress(ValueError):  # only the main thread can have handlers
+                for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
+                    exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
+            exits.push(self.suspend)
+            self.push(exits.pop_all())
+        agent.act, agent.update = graphed(agent.act, agent, agent.device), graphed(agent.update, agent, agent.device)
+        self.began = self.reported = self.step
+        self.logged, self.clock = (self.step, self.seconds), time.perf_counter() - self.seconds
 
     def open_folder(self, lock: Any, exits: ExitStack) -> None:
-        args, envs, agent, buffer = self.args, self.envs, self.agent, self.buffer
+        args, envs, buffer = self.args, self.envs, self.buffer
         if not args.resume and any(self.dir.glob("[!.]*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
+        if args.track and not util.find_spec("wandb"):
+            raise UsageError("--track needs `pip install wandb`")
         exits.enter_context(lock)  # a resume has it already; a new run gets a folder only once its task has started
+        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
         if args.track:
             options = {"project": args.wandb_project_name, "name": str(self.dir), "config": asdict(args)}
             tracked = import_module("wandb").init(id=self.id, resume="allow", sync_tensorboard=True, **options)
             exits.push(lambda _, error, __: tracked.finish(int(isinstance(error, Exception))))  # a stop is no failure
-
-        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
         for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
             try:
                 self.rewrite(table, ["step", "seconds", *columns])
             except (ValueError, KeyError) as error:
                 raise UsageError(f"{self.dir / table}.csv is damaged ({error}); mend it, or move it away") from error
         self.checkpoint()  # on a resume too, which may bring a new length
-        machine = {"device": agent.args.device, "precision": agent.args.precision, "threads": agent.args.threads}
+        machine = {name: getattr(self.agent.args, name) for name in ("device", "precision", "threads")}
         libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
         versions = {name: sys.modules[name].__version__ for name in libraries}
         config = {"settings": asdict(args), "protocol": envs.protocol, "machine": machine, "versions": versions}
@@ -914,13 +880,6 @@ class Run:
         target = self.args.target_return
         reached = target is not None and len(self.returns) == 10 and sum(self.returns) / 10 >= target
         return reached or self.step >= self.args.total_timesteps
-
-    def lap(self, phase: str) -> None:
-        previous, self.clock = self.clock, time.perf_counter()
-        self.spent[phase] += self.clock - previous
-        self.seconds += self.clock - previous
-        if self.agent.device.type == "cuda":  # the host runs ahead of a GPU, where a phase ends at this mark
-            self.marks.append((phase, torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))))
 
     def record_update(self, metrics: dict[str, Any]) -> None:
         self.updates += 1
@@ -949,6 +908,7 @@ class Run:
     def report(self, episodes: list[tuple[int, float, int]], schedules: dict[str, Any]) -> None:
         """Log, evaluate and save, as far as these have fallen due. An episode is its last step, score and length."""
         args, steps, self.reported = self.args, self.step - self.reported, self.step
+        self.seconds = time.perf_counter() - self.clock
         if self.step == self.began + steps:  # only now is an earlier result out of date
             (self.dir / "result.json").unlink(missing_ok=True)
         self.bar.update(steps)
@@ -961,42 +921,26 @@ class Run:
         due = args.eval_frequency and self.step // args.eval_frequency > self.evaluated // args.eval_frequency
         if due and args.eval_episodes:
             self.write("evaluations", self.step, {"eval/eval_mean": self.judge()["eval_mean"]})
-            self.clock, self.evaluated = time.perf_counter(), self.step
-            self.marks.clear()
+            self.clock, self.evaluated = time.perf_counter() - self.seconds, self.step  # evaluation is off the clock
         if self.step % args.checkpoint_frequency < steps or self.finished():
             self.checkpoint()
 
-    def judge(self) -> dict[str, Any]:
-        scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
-        best = load(self.dir / "best.pt")["eval_mean"] if (self.dir / "best.pt").exists() else -np.inf
-        if self.args.eval_frequency and scores["eval_mean"] >= best:
-            self.checkpoint("best.pt", eval_mean=scores["eval_mean"])
-        return scores
-
     def log(self, schedules: dict[str, Any]) -> None:
         self.check_finite()
-        speed = (self.step - self.logged) / (sum(self.spent.values()) or np.nan)  # a coarse clock may not have moved
-        if self.marks:
-            self.spent.clear()
-            for (_, start), (phase, end) in pairwise(self.marks):
-                self.spent[phase] += start.elapsed_time(end)
-            self.marks.clear()
+        speed = (self.step - self.logged[0]) / (self.seconds - self.logged[1] or np.nan)  # a clock may be coarse
         charts = {"updates": self.updates, "SPS": speed} | schedules
         scalars = {f"charts/{name}": x.item() if isinstance(x, Tensor) else x for name, x in charts.items()}
         scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
-        spent = sum(self.spent.values()) or np.nan
-        scalars |= {f"time/{x}_share": self.spent[x] / spent for x in ("env", "act", "learn")}
         self.write("progress", self.step, scalars)
         if self.bar.disable and self.returns:  # there is no terminal for the bar
             print(f"step {self.step}, {speed:.0f} steps/s, return {np.mean(self.returns):.1f}", flush=True)
-        self.totals, self.counts, self.spent = (defaultdict(int) for _ in range(3))
-        self.logged = self.step
+        self.totals, self.counts, self.logged = defaultdict(int), Counter(), (self.step, self.seconds)
 
     def write(self, table: str, step: int, scalars: dict[str, float]) -> None:
         row = {"step": step, "seconds": round(self.seconds, 3)}
         for tag, value in scalars.items():
             self.board.add_scalar(tag, value, step)
-            row[re.sub(r"^\w+/(episodic_)?", "", tag)] = value
+            row[tag.partition("/")[2].removeprefix("episodic_")] = value
         if row.keys() - self.columns[table]:
             self.rewrite(table, list(row))
         with (self.dir / f"{table}.csv").open("a") as file:
@@ -1012,17 +956,23 @@ class Run:
             new.writeheader()
             new.writerows(row for row in old if None not in row.values() and float(row["step"] or "nan") <= self.step)
 
+    def judge(self) -> dict[str, Any]:
+        scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+        best = self.dir / "best.pt"
+        if self.args.eval_frequency and (not best.exists() or scores["eval_mean"] >= load(best)["eval_mean"]):
+            self.checkpoint(best.name, eval_mean=scores["eval_mean"])
+        return scores
+
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
-        if not all(x.isfinite().all() for x in (*losses, *self.agent.online.parameters())):
+        if not all(x.isfinite().all() for x in (*losses, *networks_of(self.agent).parameters())):
             raise UsageError(f"the loss is not finite by step {self.step}; check the task, or lower --learning-rate")
 
     def checkpoint(self, name: str = "checkpoint.pt", **notes: Any) -> None:
         self.check_finite()
-        counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
-        counters |= {"evaluated": self.evaluated, "refill_step": self.refill_step, "longest": self.longest}
         state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
-        state["counters"] = counters | {"id": self.id, "seconds": self.seconds, "returns": self.returns}
+        counters = ("id", "planned", "step", "updates", "evaluated", "seconds", "longest", "returns")
+        state["counters"] = {name: getattr(self, name) for name in counters}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
         with atomic(self.dir / name, "wb") as file:
             torch.save(FORMAT | state | notes, file)
@@ -1042,29 +992,24 @@ class Run:
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
-        replay = {}
-        if (path := self.dir / "replay.pt").exists():
-            replay = load(path, replay=True)
-            if replay["id"] != self.id or replay["step"] > self.step:
-                raise UsageError(f"{path} is from another run; move it away")
+        replay = load(path, replay=True) if (path := self.dir / "replay.pt").exists() else {}
+        if replay and (replay["id"] != self.id or replay["step"] > self.step):
+            raise UsageError(f"{path} is from another run; move it away")
+        if replay.get("step") == self.step:
             self.buffer.load_state_dict(replay)
-        if replay.get("step") != self.step:
-            self.refill_step = self.step
-            if not self.finished():
-                print(f"No saved replay of step {self.step}: learning waits for fresh steps.")
+        elif not self.finished():
+            print(f"No saved replay of step {self.step}: a whole new rollout begins.")
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
         if RANK:
             sys.exit()
-        result = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
-        scores: dict[str, Any] = {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
-        if self.args.eval_episodes:
-            scores |= self.judge()
+        result: dict[str, Any] = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
+        result |= self.judge() if self.args.eval_episodes else {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
         with atomic(self.dir / "result.json", "w") as file:
-            print(json.dumps(result | scores, indent=2), file=file)
+            print(json.dumps(result, indent=2), file=file)
         (self.dir / "replay.pt").unlink(missing_ok=True)
-        return result | scores
+        return result
 
 
 @contextmanager
@@ -1086,8 +1031,7 @@ def load(path: Path, replay: bool = False) -> dict[str, Any]:
     if algorithm != Args.algorithm or version > FORMAT["format_version"]:
         raise UsageError(f"{path} is from {algorithm}, in format {version}; open it with the script that wrote it")
     if version < FORMAT["format_version"]:
-        folder = shlex.quote(str(path.parent))
-        raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {folder}")
+        raise UsageError(f"{path} is too old; run: python benchmark_scripts/migrate.py {shlex.quote(str(path.parent))}")
     if not replay and "agent" not in state:
         raise UsageError(f"{path} holds no agent")
     return state
@@ -1099,6 +1043,9 @@ def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict
     for name, space in saved["spaces"].items():
         if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
             raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
+    own, theirs = agent.state_dict(), saved["agent"]
+    if odd := [name for name in own.keys() ^ theirs.keys() if name in own or isinstance(theirs[name], dict)]:
+        raise UsageError(f"only one of Agent and {path} has {odd}; use the run's script.py, or --init-from")
     agent.load_state_dict(saved["agent"])
     return saved
 
@@ -1109,9 +1056,10 @@ def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> 
 
 
 def init_from(agent: Agent, path: Path) -> None:
-    """Give `agent` each layer of a saved one that has the same name and shapes. The optimiser stays fresh."""
-    saved = load(path)
-    own, theirs = tensors_of(agent.state_dict()), tensors_of(saved["agent"])
+    """Give `agent` each layer of a saved one that has the same name and shapes. The optimisers stay fresh."""
+    saved, parts = load(path), [name for name, part in vars(agent).items() if isinstance(part, nn.Module)]
+    own = {f"{part}.{name}": x for part in parts for name, x in agent.state_dict()[part].items()}
+    theirs = {f"{part}.{name}": x for part in parts for name, x in saved["agent"].get(part, {}).items()}
     if saved["settings"]["env_id"] != agent.args.env_id:  # another task has another background
         theirs = {name: x for name, x in theirs.items() if not name.endswith("mean_frame")}
     layer = {name: re.sub(r"\.(weight\w*|bias\w*|count|mean|variance)$", "", name) for name in own | theirs}
@@ -1124,26 +1072,15 @@ def init_from(agent: Agent, path: Path) -> None:
         print(f"--init-from {title}: {', '.join(names) or 'nothing'}")
 
 
-def tensors_of(state: dict[str, Any]) -> dict[str, Tensor]:
-    parts = state.keys() & {"online", "target", "normalizer"}
-    return {f"{part}.{name}": x for part in parts for name, x in state[part].items()}
-
-
-def load_policy(run_dir: str | Path) -> Policy:
-    """The agent of a run folder, or of its best.pt, on the CPU. It opens the task once, to learn its spaces."""
-    args = parse_args([f"--evaluate={run_dir}"])
-    envs = Environments(args)
-    agent = Agent(envs.args, envs.obs_shape, envs.num_actions, torch.device("cpu"), envs.white)
-    load_agent(args, envs, agent, Path(run_dir))
-    return Policy(agent, envs)
-
-
-@dataclass
 class Policy:
-    """Plays one environment: call it with each observation for the likeliest action. It has no use for the reward."""
+    """The agent of a run folder, or of its best.pt, on the CPU. Call it with an observation for its best action."""
 
-    agent: Agent
-    envs: Environments
+    def __init__(self, run_dir: str | Path):
+        args = parse_args([f"--evaluate={run_dir}"])
+        self.envs = envs = Environments(args)
+        self.agent = Agent(envs.args, envs.obs_shape, envs.num_actions, torch.device("cpu"), envs.white)
+        load_agent(args, envs, self.agent, Path(run_dir))
+        networks_of(self.agent).eval()
 
     def reset(self) -> None:
         """Start an episode. This agent has nothing to forget."""
@@ -1165,6 +1102,7 @@ def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
 FORMAT: dict[str, Any] = {"algorithm": Args.algorithm, "format_version": 2}
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets them
 SOURCE, CORES = Path(__file__).read_bytes(), torch.get_num_threads()
+load_policy = Policy
 Spec = tyro.constructors.PrimitiveConstructorSpec
 Size = Annotated[int, number(int, "a whole number above 0", lambda x: x > 0)]
 Count = Annotated[int, number(int, "a whole number, 0 or more", lambda x: x >= 0)]
@@ -1189,8 +1127,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         raise UsageError("--resume takes a run's folder; --init-from starts a new run from a file")
     settings = load(Path(folder))["settings"] | {"run_dir": None, "resume": None}
     if unknown := settings.keys() - asdict(args):
-        script = Path(folder).with_name("script.py") if Path(folder).is_file() else Path(folder, "script.py")
-        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {script}")
+        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open {folder} with the run's script.py")
     if args.evaluate:
         settings |= {"device": "auto", "cuda_graphs": False, "capture_video": False}
         settings["eval_episodes"] = settings["eval_episodes"] or Args.eval_episodes

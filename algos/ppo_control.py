@@ -27,8 +27,7 @@ import shlex
 import signal
 import sys
 import time
-import uuid
-from collections import defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -45,7 +44,7 @@ import torch
 import torch.distributed as dist
 import tyro
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -92,7 +91,7 @@ class Args:
     target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
     eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
     eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
-    capture_video: Free[bool] = False  # play evaluation episodes one by one, and film them to videos/
+    capture_video: Free[bool] = False  # film each evaluation episode to videos/
     checkpoint_frequency: Free[Size] = 50_000  # steps between checkpoints
     log_frequency: Free[Size] = 4_096  # steps between rows of the log
     track: Free[bool] = False  # mirror the log to Weights & Biases
@@ -100,7 +99,7 @@ class Args:
     device: Free[str] = "auto"  # cpu, cuda, cuda:1, mps; auto is CUDA if there is one, else the CPU
     precision: Free[Literal["auto", "fp32", "bf16"]] = "auto"  # auto is fp32; bf16 applies to the hidden layers
     threads: Free[Size | Literal["auto"]] = "auto"  # cores to use; auto is PyTorch's choice
-    compile: Free[bool] = False  # run the loss and its gradient through torch.compile
+    compile: Free[bool] = False  # run the update through torch.compile
     cuda_graphs: Free[bool] = False  # replay acting and learning as CUDA graphs
 
 
@@ -115,82 +114,40 @@ PRESETS = {
 
 # ---- Training ----
 def train(args: Args) -> dict[str, Any]:
-    """Train, resume or evaluate, as `args` says, and return the result."""
-    args = join_processes(args)
-    envs, machine, stride = Environments(args), set_up(args), args.num_envs * WORLD
-    agent = Agent(machine, envs.obs_size, envs.actions, torch.device(machine.device))
+    """Train a new agent, or continue or evaluate a saved one, and return the result."""
+    args = join_processes(args)  # under torchrun; without it, WORLD is 1
+    envs = Environments(args)
+    agent = make_agent(args, envs)
     if args.evaluate:
         return evaluate_saved(args, envs, agent, Path(args.evaluate))
-    rollout = Rollout(args, envs.row_size, agent)
+    rollout, stride = Rollout(args, envs.row_size, agent), args.num_envs * WORLD
 
-    with ExitStack() as exits:
-        run = Run(args, envs, agent, rollout, exits)
-        update = with_graphs(learn, agent, rollout)
-        if run.refill_step == run.step:  # a new run, or one that has lost its unfinished rollout
-            rollout.filled = rollout.lost = run.step // stride % args.num_steps
+    with Run(args, envs, agent, rollout) as run:
         while not run.finished():
             learning_rate = learning_rate_at(args, run.step - rollout.filled * stride)  # at the rollout's start
-            action = agent.play(envs.obs, explore=True)
-            run.lap("act")
-
-            transition, episodes = envs.step(action)
+            transition, episodes = envs.step(agent.play(envs.obs, explore=True))
             rollout.add(transition)
             run.step += stride
-            run.lap("env")
 
             if rollout.filled == args.num_steps:
-                agent.optimizer.param_groups[0]["lr"].fill_(learning_rate * (1 - rollout.lost / args.num_steps))
-                for metrics in epochs(args, rollout.drain(agent), update):
+                agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
+                for metrics in learn(args, agent, rollout.drain(agent)):
                     run.record_update(metrics)
-            run.lap("learn")
             run.record_step(episodes, learning_rate=learning_rate)  # logs, evaluates and saves
         return run.finish()
 
 
-def epochs(args: Args, batch: Batch, update: Callable[[Tensor], dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+def learn(args: Args, agent: Agent, batch: Batch) -> Iterator[dict[str, Tensor]]:
     """Learn from one rollout in shuffled minibatches, and yield the metrics of each update."""
     explained = 1 - batch.advantage.var() / (batch.value + batch.advantage).var().clamp(min=1e-8)
     for _ in range(args.update_epochs):
         kl: Any = 0
         for rows in torch.randperm(len(batch.action), device=batch.action.device).tensor_split(args.num_minibatches):
-            metrics = update(rows)
+            metrics = agent.update(Batch(*(x.index_select(0, rows).to(agent.device) for x in batch)))
             kl += metrics["approx_kl"] / args.num_minibatches
             yield metrics | {"explained_variance": explained}
         if args.target_kl is not None and kl > args.target_kl:
             break
-
-
-def learn(args: Args, agent: Agent, rollout: Rollout, rows: Tensor) -> dict[str, Tensor]:
-    """One minibatch. It stays on the device, so that it can be one CUDA graph."""
-    return agent.update(Batch(*(x.index_select(0, rows).to(agent.device) for x in rollout.batch)))
-
-
-def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, stop: Callable = lambda: None) -> dict:
-    """The true scores of whole episodes, in fresh environments. `longest` is the length of training's longest."""
-    count = 1 if args.capture_video else max(1, min(args.num_envs, args.eval_episodes))
-    quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
-    envs, seeds = Environments(args, 1 + max(5_000, 2 * longest)), env_seeds(args.seed, 0, count, evaluation=True)
-    returns, cut = list[float](), 0
-    bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
-    with envs.start(seeds), bar, ExitStack() as film:
-        while quota.any():
-            stop()
-            bar.update(len(returns) - bar.n)  # with miniters=0, its clock runs between the ends of episodes too
-            if args.capture_video:
-                if envs.lengths[0] == 0:
-                    film.close()
-                    (path := folder / f"videos/step{step}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
-                    video = film.enter_context(import_module("imageio.v2").get_writer(path, fps=30, macro_block_size=2))
-                video.append_data(envs.tasks[0].render())
-            for i, score, length in envs.step(agent.play(envs.obs))[1]:
-                if quota[i] > 0:
-                    quota[i] -= 1
-                    returns.append(score)
-                    cut += length == envs.cap
-    if cut:
-        print(f"{cut} episodes were cut at {envs.cap} steps; set max_episode_steps in --env-kwargs", file=sys.stderr)
-    mean = float(np.mean(returns)) if returns else None
-    return {"steps": step, "eval_returns": returns, "eval_mean": mean, "eval_cut": cut}
 
 
 def learning_rate_at(args: Args, step: int) -> float:
@@ -207,21 +164,17 @@ class Batch(NamedTuple):
 
 
 class Agent:
-    """The networks and their optimiser. `act`, `loss` and `update` neither read from the device nor upload to it."""
+    """The networks and their optimiser. Every module, optimiser and tensor that is set here is saved with the run."""
 
     def __init__(self, args: Args, obs_size: int, actions: gym.Space, device: torch.device):
         self.args, self.device = args, device
         self.online = ActorCritic(args, obs_size, actions).to(device)
         self.returns = Normalizer(1).to(device)  # of the discounted sums of rewards
-        self.weights = list(self.online.parameters())
-        self.vector = nn.utils.parameters_to_vector(self.weights).detach()  # one tensor is quick to clip and to step
-        nn.utils.vector_to_parameters(self.vector, self.weights)  # each weight is now a view of it
         lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
-        self.optimizer = torch.optim.Adam([self.vector], lr, eps=args.adam_eps, fused=True, capturable=args.cuda_graphs)
+        weights = self.online.parameters()
+        self.optimizer = torch.optim.Adam(weights, lr, eps=args.adam_eps, fused=True, capturable=args.cuda_graphs)
         if args.compile:
-            torch._dynamo.config.trace_autograd_ops = True  # so that the loss and its gradient compile together
-            options: Any = {"cpp_wrapper": device.type == "cpu"}
-            self.gradient = torch.compile(self.gradient, options=options)  # type: ignore[method-assign]
+            self.update = compiled(self.update, device)  # type: ignore[method-assign]
 
     @torch.inference_mode()
     def act(self, obs: Tensor, explore: bool = False) -> Tensor:
@@ -229,17 +182,17 @@ class Agent:
         return self.online.head.choose(self.online.outputs(obs, self.online.inputs(obs)), explore)
 
     def play(self, obs: np.ndarray, explore: bool = False) -> np.ndarray:
-        actions = self.act(upload({"obs": obs}, self.device)["obs"], explore).cpu().numpy()
+        actions = self.act(torch.from_numpy(obs).to(self.device), explore).cpu().numpy()
         if np.isnan(actions).any():  # the environment would get the blame
             raise UsageError("the actor is not finite: check the task, or lower --learning-rate")
         return actions
 
-    def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss, and its parts and diagnostics."""
+    def loss(self, batch: Batch, whole: Batch | None = None) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss, and its parts and diagnostics. `batch` may be a share of `whole`."""
         args, (log_prob, entropy, value) = self.args, self.online(batch.obs, batch.action)
         log_ratio = log_prob - batch.log_prob
         ratio, returns = log_ratio.exp(), batch.value + batch.advantage
-        advantage = standardize(batch.advantage) if args.norm_adv else batch.advantage
+        advantage = standardize(batch.advantage, (whole or batch).advantage) if args.norm_adv else batch.advantage
         means = {
             "policy_loss": clipped_policy_loss(ratio, advantage, args.clip_coef).mean(),
             "value_loss": value_loss(value, batch.value, returns, args.clip_coef if args.clip_vloss else None),
@@ -251,26 +204,27 @@ class Agent:
             means["clipfrac"] = ((ratio - 1).abs() > args.clip_coef).float().mean()
         return loss, {name: x.detach() for name, x in means.items()}
 
-    def gradient(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        loss, metrics = self.loss(batch)
-        return torch.cat([x.flatten() for x in torch.autograd.grad(loss, self.weights)]), metrics
-
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        """One step of Adam. Whatever this returns is logged, as its mean."""
-        gradient, metrics = self.gradient(batch)
-        gradient = average(gradient)
-        self.vector.grad = gradient / ((gradient.norm() + 1e-6) / self.args.max_grad_norm).clamp(min=1)
+        """One step of Adam, on the minibatches of all processes. Whatever this returns is logged, as its mean."""
+        self.optimizer.zero_grad()
+        loss, metrics = self.loss(batch, batch._replace(advantage=joined(batch.advantage)))
+        loss.backward()
+        average(self.online, metrics)
+        nn.utils.clip_grad_norm_(self.optimizer.param_groups[0]["params"], self.args.max_grad_norm)
         self.optimizer.step()
-        return {name: average(x) for name, x in metrics.items()}
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        networks = {"online": self.online.state_dict(), "returns": self.returns.state_dict()}
-        return networks | {"optimizer": self.optimizer.state_dict()}
+        return {name: x.detach() if isinstance(x, Tensor) else x.state_dict() for name, x in parts_of(self).items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.online.load_state_dict(state["online"])
-        self.returns.load_state_dict(state["returns"])
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
+        for name, part in parts_of(self).items():
+            if isinstance(part, Tensor):
+                part.data = state[name].to(part.device)
+            elif isinstance(part, torch.optim.Optimizer):  # its settings belong to this run and this device
+                part.load_state_dict(part.state_dict() | {"state": state[name]["state"]})
+            else:
+                part.load_state_dict(state[name])
 
 
 def gae(reward: Any, value: Any, next_value: Any, terminated: Any, truncated: Any, gamma: float, lam: float) -> Any:
@@ -283,11 +237,8 @@ def gae(reward: Any, value: Any, next_value: Any, terminated: Any, truncated: An
     return advantage
 
 
-def standardize(advantage: Tensor) -> Tensor:
-    """To mean 0 and sample deviation 1, over the rows of all processes."""
-    centered = advantage - average(advantage.mean())
-    variance = average(centered.square().sum()) * (WORLD / (WORLD * len(advantage) - 1))
-    return centered / (variance.sqrt() + 1e-8)
+def standardize(advantage: Tensor, among: Tensor) -> Tensor:
+    return (advantage - among.mean()) / (among.std() + 1e-8)
 
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
@@ -384,7 +335,7 @@ class MLP(nn.Module):
 
 
 class Normalizer(nn.Module):
-    """Standardises each input by the mean and variance of all that it has observed, in every process."""
+    """Standardises each input by the mean and variance of all that it has observed."""
 
     def __init__(self, size: int):
         super().__init__()
@@ -395,9 +346,9 @@ class Normalizer(nn.Module):
         if (largest := x.abs().max()) > 1e15:  # its square would overflow
             raise UsageError(f"an observation or a reward of {largest:.1e} is too large; clip it in the task")
         mean = x[0] + (x - x[0]).mean(0)  # exact for an input that is constant, which rounding would turn into noise
-        self.count.add_(WORLD * len(x))
-        shift, share = average(mean - self.mean), WORLD * len(x) / self.count
-        self.variance.lerp_(average((x - self.mean - shift).square().mean(0)) + (1 - share) * shift**2, share)
+        self.count.add_(len(x))
+        shift, share = mean - self.mean, len(x) / self.count
+        self.variance.lerp_((x - self.mean - shift).square().mean(0) + (1 - share) * shift**2, share)
         self.mean.add_(share * shift)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -412,14 +363,11 @@ class Rollout:
         rows, parts = args.num_steps * args.num_envs, agent.online.head.parts
         if rows < 2 * args.num_minibatches:
             raise UsageError(f"--num-minibatches must be at most half of {rows} steps")
-        self.filled = self.lost = 0  # a resume may have lost the first of the steps
-        self.gib = 4 * rows * (3 * row_size + 2 * parts) / 2**30
-        self.device = buffer_device(self.gib, agent.device, "lower --num-steps or --num-envs")
+        self.filled, self.gib = 0, 4 * rows * (3 * row_size + 2 * parts) / 2**30
+        self.device = buffer_device(self.gib, torch.device("cpu"), "lower --num-steps or --num-envs")
         shapes: Any = [row_size], [parts], [], [row_size], [], []
         self.steps = Transition(*(np.zeros((args.num_steps, args.num_envs, *shape), np.float32) for shape in shapes))
         self.discounted = np.zeros(args.num_envs)  # each episode's sum of rewards so far
-        with self.device:  # the batch changes in place, so that a graph sees each rollout
-            self.batch = Batch(torch.zeros(rows, row_size), torch.zeros(rows, parts), *torch.zeros(3, rows))
 
     def add(self, transition: Transition) -> None:
         for column, values in zip(self.steps, transition, strict=True):
@@ -428,38 +376,35 @@ class Rollout:
 
     @torch.no_grad()
     def drain(self, agent: Agent) -> Batch:
-        """Empty a full rollout into the running statistics and the batch."""
-        args, net, t = agent.args, agent.online, Transition(*(column[self.lost :] for column in self.steps))
-        self.filled = self.lost = 0
-        obs, action, next_obs = (torch.from_numpy(x).flatten(0, 1).to(agent.device) for x in (*t[:2], t.next_obs))
+        """Empty a full rollout into the running statistics and a batch."""
+        args, net, t, self.filled = agent.args, agent.online, self.steps, 0
+        obs, action, next_obs = (torch.tensor(x, device=agent.device).flatten(0, 1) for x in (*t[:2], t.next_obs))
         log_prob = net(obs, action)[0]  # under the statistics that chose the actions
         if isinstance(net.normalizer, Normalizer):
-            net.normalizer.observe(obs[:, : net.obs_size])
+            net.normalizer.observe(joined(obs[:, : net.obs_size]))
         value, next_value = (net.critic(net.inputs(x)).cpu().numpy().reshape(t.reward.shape) for x in (obs, next_obs))
         reward = self.scaled_rewards(agent, t) if args.normalize_reward else t.reward
         advantage = gae(reward, value, next_value, t.terminated > 0, t.truncated > 0, args.gamma, args.gae_lambda)
-        columns = obs, action, log_prob, torch.from_numpy(value).flatten(), torch.from_numpy(advantage).flatten()
-        for column, values in zip(self.batch, columns, strict=True):
-            column.copy_(values[torch.arange(len(column)) % len(values)])  # repeats stand in for lost steps
-        return self.batch
+        value, advantage = (torch.tensor(x, device=agent.device).flatten() for x in (value, advantage))
+        return Batch(obs, action, log_prob, value, advantage)
 
     def scaled_rewards(self, agent: Agent, t: Transition) -> np.ndarray:
         sums, going_on = np.zeros_like(t.reward), t.terminated + t.truncated == 0
         for i, reward in enumerate(t.reward):
             sums[i] = agent.args.gamma * self.discounted + reward
             self.discounted = sums[i] * going_on[i]
-        agent.returns.observe(torch.from_numpy(sums).view(-1, 1).to(agent.device))
+        agent.returns.observe(joined(torch.from_numpy(sums).view(-1, 1).to(agent.device)))
         least = (agent.returns.mean / 5) ** 2  # or rewards that are large and alike would all clip to the same number
         return (t.reward / np.sqrt(agent.returns.variance.maximum(least).cpu().numpy() + 1e-8)).clip(-10, 10)
 
     def state_dict(self) -> dict[str, Any]:
         steps = [torch.tensor(column[: self.filled]) for column in self.steps]
-        return {"steps": steps, "lost": self.lost, "discounted": self.discounted.tolist()}
+        return {"steps": steps, "discounted": self.discounted.tolist()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.filled, self.lost = len(state["steps"][0]), state["lost"]
+        self.filled = 0 if state.get("lost") else len(state["steps"][0])  # release 0.2.0 left blank rows for lost steps
         for column, saved in zip(self.steps, state["steps"], strict=True):
-            column[: self.filled] = saved.numpy()
+            column[: len(saved)] = saved.numpy()
         if self.filled:
             self.discounted = np.array(state["discounted"])
             self.steps.truncated[self.filled - 1] = True  # a resumed run starts new episodes
@@ -481,19 +426,16 @@ def make_control_task(args: Args, masked: bool = False, **kwargs: Any) -> Checke
     continuous = isinstance(space := env.action_space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)
     if not continuous and not isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
         raise UsageError(f"{args.env_id} has the actions {space}; give it a Box of floats, Discrete or MultiDiscrete")
-    list(leaves(env.observation_space, env.observation_space))  # raises at a part that cannot be flattened
+    conform(env.observation_space, env.observation_space)  # raises at a part that cannot be flattened
     return Checked(env, args.action_masks and not continuous, masked)
 
 
 class Checked(gym.Wrapper):
-    """Stops at what would spoil the run, and drops `info`, whose values may not stack.
-
-    `mask` is the task's action mask as it came. `legal` is the checked one, and is empty unless the task is `masked`.
-    """
+    """Stops at what would spoil the run. Of `info`, whose values may not stack, it keeps only the action mask."""
 
     def __init__(self, env: gym.Env, action_masks: bool = False, masked: bool = False):
         super().__init__(env)
-        self.honours_masks, self.masked, self.mask, self.legal = action_masks, masked, None, np.ones(0, np.int8)
+        self.honours_masks, self.masked, self.legal = action_masks, masked, np.ones(0, np.int8)  # empty unless `masked`
 
     def reset(self, **options: Any) -> Any:
         obs, info = self.env.reset(**options)
@@ -539,6 +481,10 @@ def conform(space: Any, value: Any, name: str = "observation") -> Any:
         return {key: conform(part, value[key], f"{name}.{key}") for key, part in space.items()}
     if isinstance(space, gym.spaces.Tuple):
         return tuple(conform(part, value[i], f"{name}.{i}") for i, part in enumerate(space))
+    if not isinstance(space, (gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)):
+        raise UsageError(f"the {name} is {space}; only Box and discrete spaces work, alone or in Dicts and Tuples")
+    if value is space:  # a check of the space alone
+        return value
     with suppress(TypeError, ValueError):  # not numbers, or too few or too many
         given = np.asarray(value).squeeze()
         x = given.astype(space.dtype).reshape(space.shape)
@@ -547,17 +493,6 @@ def conform(space: Any, value: Any, name: str = "observation") -> Any:
         if intact and in_range and x.squeeze().shape == given.shape:
             return x
     raise UsageError(f"the {name} is not finite, or does not fit {space}: {value!r:.200}")
-
-
-def leaves(space: Any, value: Any, name: str = "observation") -> Iterator[tuple[str, Any, Any]]:
-    """The name, space and value of each array in an observation, however its Dicts and Tuples are nested."""
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
-            yield from leaves(part, value[key], f"{name}.{key}")
-    elif isinstance(space, gym.spaces.Box | gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
-        yield name, space, value
-    else:
-        raise UsageError(f"the {name} is {space}; only Box and discrete spaces work, alone or in Dicts and Tuples")
 
 
 class Environments:
@@ -571,8 +506,7 @@ class Environments:
         except (gym.error.Error, ModuleNotFoundError) as error:  # an unknown id, or a missing package
             raise UsageError(error) from error
         with env:
-            if env.honours_masks:
-                env.reset()  # only that shows whether it has masks
+            env.reset()  # only that shows whether it has masks
         extra = all(map(util.find_spec, ["imageio", "imageio_ffmpeg", "pygame"]))
         if args.capture_video and not (extra and "rgb_array" in env.metadata.get("render_modes", [])):
             raise UsageError("--capture-video needs a task that renders, and `pip install imageio[ffmpeg] pygame-ce`")
@@ -635,34 +569,71 @@ class Environments:
         return Transition(before, action, *map(np.array, zip(*results, strict=True))), episodes
 
 
+# ---- Run support: evaluation, the machine, the run folder and the command line. No algorithm lies below. ----
+class UsageError(Exception):
+    """A mistake that the user can mend: `main` prints it as one line."""
+
+
+def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, stop: Callable = lambda: None) -> dict:
+    """The true scores of whole episodes, in fresh environments. `longest` is the length of training's longest."""
+    count = max(1, min(args.num_envs, args.eval_episodes))
+    quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
+    envs, seeds = Environments(args, 1 + max(5_000, 2 * longest)), env_seeds(args.seed, 0, count, evaluation=True)
+    returns, film, cut = list[float](), defaultdict[int, Any](ExitStack), 0
+    bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
+    with envs.start(seeds), bar, ExitStack() as exits:
+        for module in networks_of(agent).modules():  # each goes back to its own mode
+            exits.callback(setattr, module, "training", module.training)
+        networks_of(agent).eval()
+        while quota.any():
+            stop()
+            bar.update(len(returns) - bar.n)  # with miniters=0, its clock runs between the ends of episodes too
+            for i in np.flatnonzero(quota).tolist() if args.capture_video else []:
+                if envs.lengths[i] == 0:
+                    film[i].close()
+                    (path := folder / f"videos/step{step}-{i}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
+                    film[i] = exits.enter_context(import_module("imageio").get_writer(path, fps=30, macro_block_size=2))
+                film[i].append_data(envs.tasks[i].render())
+            for i, score, length in envs.step(agent.play(envs.obs))[1]:
+                if quota[i] > 0:
+                    quota[i] -= 1
+                    returns.append(score)
+                    cut += length == envs.cap
+    if cut:
+        print(f"{cut} episodes were cut at {envs.cap} steps; set max_episode_steps in --env-kwargs", file=sys.stderr)
+    mean = float(np.mean(returns)) if returns else None
+    return {"steps": step, "eval_returns": returns, "eval_mean": mean, "eval_cut": cut}
+
+
 def env_seeds(seed: int, step: int, count: int, evaluation: bool = False) -> np.ndarray:
     """Hashed rather than seed + i, so that neighbouring runs, resumes and evaluations share no environment."""
     return np.random.default_rng([seed, step, evaluation]).integers(2**31, size=count, dtype=np.int32)
 
 
-# ---- Run support: the machine, the run folder and the command line. No algorithm lies below. ----
-class UsageError(Exception):
-    """A mistake that the user can mend: `main` prints it as one line."""
-
-
-def set_up(args: Args) -> Args:
-    """Seed the generators, tune the CPU, and return `args` with what each `auto` means on this machine."""
-    device = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
-    precision = "fp32" if args.precision == "auto" else args.precision
+def make_agent(args: Args, envs: Environments) -> Agent:
+    """Seed the generators, tune the machine, and give the agent what each `auto` means on it."""
+    name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
     try:
-        torch.ones(1, device=device).item()
+        torch.ones(1, device=name).item()
     except (RuntimeError, AssertionError) as error:
-        reason = re.split(r"\. |\n", str(error))[0]
-        raise UsageError(f"PyTorch cannot use {device} ({reason}); try --device cpu") from error
-    if device.startswith("cuda"):
-        torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured
+        raise UsageError(f"PyTorch cannot use {name} ({error!s:.100}); try --device cpu") from error
+    if name.startswith("cuda"):
+        torch.cuda.set_stream(torch.cuda.Stream(name))  # the default stream cannot be captured
     elif args.cuda_graphs:
         raise UsageError("no CUDA device is in use; give --no-cuda-graphs")
+    precision = "fp32" if args.precision == "auto" else args.precision
     torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
-    return replace(args, device=device, precision=precision, threads=torch.get_num_threads())
+    args = replace(args, device=name, precision=precision, threads=torch.get_num_threads())
+    return Agent(args, envs.obs_size, envs.actions, torch.device(name))
+
+
+def compiled(update: Callable, device: torch.device) -> Any:
+    torch._dynamo.config.trace_autograd_ops = True  # so that a loss and its gradient compile together
+    options: Any = {"cpp_wrapper": device.type == "cpu"}
+    return torch.compile(update, options=options)
 
 
 def join_processes(args: Args) -> Args:
@@ -675,16 +646,19 @@ def join_processes(args: Args) -> Args:
     return replace(args, seed=int(env_seeds(args.seed, 0, WORLD)[RANK])) if RANK else args
 
 
-def average(x: Tensor) -> Tensor:
-    """Over torchrun's processes, each of which must call this at the same point. No gradient passes between them."""
+def joined(x: Tensor) -> Tensor:
+    """The rows of all torchrun's processes, each of which must call this at the same point."""
+    if WORLD == 1:
+        return x
+    dist.all_gather(parts := [x.new_empty(x.shape) for _ in range(WORLD)], x.contiguous())
+    return torch.cat(parts)
+
+
+def average(network: nn.Module, metrics: dict[str, Tensor]) -> None:
+    """Replace the network's gradients, and the metrics, with their means over torchrun's processes."""
     if WORLD > 1:
-        dist.all_reduce(x := x / WORLD)
-    return x
-
-
-def copy_first_process(agent: Agent) -> None:
-    for x in agent.online.state_dict().values() if WORLD > 1 else []:
-        dist.broadcast(x, 0)
+        for x in [*(weight.grad for weight in network.parameters() if weight.grad is not None), *metrics.values()]:
+            dist.all_reduce(x.div_(WORLD))
 
 
 def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
@@ -695,109 +669,97 @@ def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
     return torch.device("cpu")
 
 
-def upload(arrays: dict[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
-    """To a GPU, all go in one copy from pinned memory, which does not wait for it."""
-    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # so that each is aligned in the block
-    tensors = {name: torch.from_numpy(arrays[name]) for name in names}
-    if device.type == "cpu":
-        return tensors
-    sizes = [x.nbytes for x in tensors.values()]
-    block = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=True)
-    np.concatenate([arrays[name].ravel().view(np.uint8) for name in names], out=block.numpy())
-    parts = block.to(device, non_blocking=True).split(sizes)
-    return {name: part.view(x.dtype).view(x.shape) for (name, x), part in zip(tensors.items(), parts, strict=True)}
-
-
-def with_graphs(learn: Callable, agent: Any, buffer: Any) -> Callable:
-    """With --cuda-graphs, capture acting and `learn`. If the buffer is in main memory, only the update can be."""
-    learn = partial(learn, agent.args, agent, buffer)
-    if agent.args.cuda_graphs:
-        torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
-        agent.act = graphed(agent.act)
-        if buffer.device.type == "cuda":
-            return graphed(learn)
-        agent.update = graphed(agent.update)
-    return learn
-
-
-def graphed(function: Callable) -> Callable:
-    """After three plain calls with the same shapes and Python values, the GPU replays their work without Python."""
-    calls, graphs, pool = defaultdict[str, int](int), {}, torch.cuda.graph_pool_handle()
+def graphed(function: Callable, agent: Agent, device: torch.device) -> Callable:
+    """With --cuda-graphs and its data on the GPU, a function's work is replayed without Python from its fourth call."""
+    if not agent.args.cuda_graphs or device != agent.device:
+        return function
+    calls, graphs, pool, networks = Counter[str](), {}, torch.cuda.graph_pool_handle(), networks_of(agent)
+    torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
 
     def replay(*inputs: Any) -> Any:
-        key = repr(tree_map_only(Tensor, Tensor.size, inputs))
-        calls[key] += 1
-        if calls[key] <= 3:
+        key = repr((tree_map_only(Tensor, Tensor.size, inputs), [x.training for x in networks.children()]))
+        calls[key] += 1  # other shapes, values or modes get another graph
+        if calls[key] <= 3 or torch.cuda.is_current_stream_capturing():  # a part of a larger one needs none
             return function(*tree_map_only(Tensor, torch.clone, inputs))  # the layout that the capture will get
         if key not in graphs:
             fixed = tree_map_only(Tensor, torch.clone, inputs)
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, torch.cuda.current_stream()):
                 graphs[key] = graph, fixed, function(*fixed)
         graph, fixed, result = graphs[key]
-        for old, new in zip(tree_leaves(fixed), tree_leaves(inputs), strict=True):
-            if isinstance(old, Tensor):
-                old.copy_(new)
+        tree_map(lambda old, new: old.copy_(new) if isinstance(old, Tensor) else None, fixed, inputs)
         graph.replay()
         return tree_map_only(Tensor, torch.clone, result)
 
     return replay
 
 
-class Run:
-    """The run folder, the counters, the clock and the stop signals. If `exits` closes early, it saves everything."""
+def parts_of(agent: Agent) -> dict[str, Any]:
+    """The modules, optimisers and tensors that are set on `agent`, alone or in lists and dicts."""
+    found = {name + keystr(path): x for name, part in vars(agent).items() for path, x in tree_leaves_with_path(part)}
+    return {name: x for name, x in found.items() if isinstance(x, Tensor) or hasattr(x, "state_dict")}
 
-    def __init__(self, args: Args, envs: Environments, agent: Agent, buffer: Any, exits: ExitStack):
+
+def networks_of(agent: Agent) -> nn.Module:
+    return nn.ModuleList(x for x in parts_of(agent).values() if isinstance(x, nn.Module))
+
+
+class Run(ExitStack):
+    """The run folder, the counters and the stop signals. If its `with` block is left early, it saves everything."""
+
+    def __init__(self, args: Args, envs: Environments, agent: Any, buffer: Any):
+        super().__init__()
         name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}")
         self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
         self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
-        self.id, self.planned, self.seconds = uuid.uuid4().hex, args.total_timesteps, 0.0
-        self.step = self.updates = self.longest = 0  # `longest` is an episode's length
-        self.learned = self.evaluated = self.refill_step = 0  # the last step learnt from, evaluated, and not stored
+        self.id, self.planned, self.seconds = os.urandom(16).hex(), args.total_timesteps, 0.0
+        self.step = self.updates = self.evaluated = self.longest = 0  # `longest` is an episode's length
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
-        self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
-        self.marks = deque[tuple[str, Any]](maxlen=30_000)
-        if args.track and not util.find_spec("wandb"):
-            raise UsageError("--track needs `pip install wandb`")
+        self.totals, self.counts = defaultdict[str, Any](int), Counter[str]()  # of metrics since the last log row
         self.ended = list[tuple[int, float, int]]()  # episodes that wait to be reported
-        lock: Any = nullcontext() if RANK else filelock.FileLock(self.dir / ".lock", blocking=False)
-        if args.resume:
-            exits.enter_context(lock)
-            self.restore()
-        elif args.init_from is not None and RANK == 0:
-            init_from(agent, Path(args.init_from))
-        exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
-        if RANK == 0:
-            self.open_folder(lock, exits)
-        else:  # a resume has brought the first process's generators
-            self.rng = np.random.default_rng([args.seed, self.step])
-            torch.manual_seed(self.rng.integers(2**31))
-        copy_first_process(agent)
-        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
-        with suppress(ValueError):  # only the main thread can have handlers
-            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
-                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
-        exits.push(self.suspend)
-        self.clock = time.perf_counter()
-        self.began = self.reported = self.logged = self.step
+        with ExitStack() as exits:
+            lock: Any = nullcontext() if RANK else filelock.FileLock(self.dir / ".lock", blocking=False)
+            if args.resume:
+                exits.enter_context(lock)
+                self.restore()
+            elif args.init_from is not None and RANK == 0:
+                init_from(agent, Path(args.init_from))
+            exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+            if RANK == 0:
+                self.open_folder(lock, exits)
+            else:  # a resume has brought the first process's generators
+                self.rng = np.random.default_rng([args.seed, self.step])
+                torch.manual_seed(self.rng.integers(2**31))
+            for x in networks_of(agent).state_dict().values() if WORLD > 1 else []:
+                dist.broadcast(x, 0)
+            hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
+            with suppress(ValueError):  # only the main thread can have handlers
+                for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
+                    exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
+            exits.push(self.suspend)
+            self.push(exits.pop_all())
+        agent.act, agent.update = graphed(agent.act, agent, agent.device), graphed(agent.update, agent, agent.device)
+        self.began = self.reported = self.step
+        self.logged, self.clock = (self.step, self.seconds), time.perf_counter() - self.seconds
 
     def open_folder(self, lock: Any, exits: ExitStack) -> None:
-        args, envs, agent, buffer = self.args, self.envs, self.agent, self.buffer
+        args, envs, buffer = self.args, self.envs, self.buffer
         if not args.resume and any(self.dir.glob("[!.]*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
+        if args.track and not util.find_spec("wandb"):
+            raise UsageError("--track needs `pip install wandb`")
         exits.enter_context(lock)  # a resume has it already; a new run gets a folder only once its task has started
+        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
         if args.track:
             options = {"project": args.wandb_project_name, "name": str(self.dir), "config": asdict(args)}
             tracked = import_module("wandb").init(id=self.id, resume="allow", sync_tensorboard=True, **options)
             exits.push(lambda _, error, __: tracked.finish(int(isinstance(error, Exception))))  # a stop is no failure
-
-        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
         for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
             try:
                 self.rewrite(table, ["step", "seconds", *columns])
             except (ValueError, KeyError) as error:
                 raise UsageError(f"{self.dir / table}.csv is damaged ({error}); mend it, or move it away") from error
         self.checkpoint()  # on a resume too, which may bring a new length
-        machine = {"device": agent.args.device, "precision": agent.args.precision, "threads": agent.args.threads}
+        machine = {name: getattr(self.agent.args, name) for name in ("device", "precision", "threads")}
         libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
         versions = {name: sys.modules[name].__version__ for name in libraries}
         config = {"settings": asdict(args), "protocol": envs.protocol, "machine": machine, "versions": versions}
@@ -823,13 +785,6 @@ class Run:
         target = self.args.target_return
         reached = target is not None and len(self.returns) == 10 and sum(self.returns) / 10 >= target
         return reached or self.step >= self.args.total_timesteps
-
-    def lap(self, phase: str) -> None:
-        previous, self.clock = self.clock, time.perf_counter()
-        self.spent[phase] += self.clock - previous
-        self.seconds += self.clock - previous
-        if self.agent.device.type == "cuda":  # the host runs ahead of a GPU, where a phase ends at this mark
-            self.marks.append((phase, torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))))
 
     def record_update(self, metrics: dict[str, Any]) -> None:
         self.updates += 1
@@ -858,6 +813,7 @@ class Run:
     def report(self, episodes: list[tuple[int, float, int]], schedules: dict[str, Any]) -> None:
         """Log, evaluate and save, as far as these have fallen due. An episode is its last step, score and length."""
         args, steps, self.reported = self.args, self.step - self.reported, self.step
+        self.seconds = time.perf_counter() - self.clock
         if self.step == self.began + steps:  # only now is an earlier result out of date
             (self.dir / "result.json").unlink(missing_ok=True)
         self.bar.update(steps)
@@ -870,42 +826,26 @@ class Run:
         due = args.eval_frequency and self.step // args.eval_frequency > self.evaluated // args.eval_frequency
         if due and args.eval_episodes:
             self.write("evaluations", self.step, {"eval/eval_mean": self.judge()["eval_mean"]})
-            self.clock, self.evaluated = time.perf_counter(), self.step
-            self.marks.clear()
+            self.clock, self.evaluated = time.perf_counter() - self.seconds, self.step  # evaluation is off the clock
         if self.step % args.checkpoint_frequency < steps or self.finished():
             self.checkpoint()
 
-    def judge(self) -> dict[str, Any]:
-        scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
-        best = load(self.dir / "best.pt")["eval_mean"] if (self.dir / "best.pt").exists() else -np.inf
-        if self.args.eval_frequency and scores["eval_mean"] >= best:
-            self.checkpoint("best.pt", eval_mean=scores["eval_mean"])
-        return scores
-
     def log(self, schedules: dict[str, Any]) -> None:
         self.check_finite()
-        speed = (self.step - self.logged) / (sum(self.spent.values()) or np.nan)  # a coarse clock may not have moved
-        if self.marks:
-            self.spent.clear()
-            for (_, start), (phase, end) in pairwise(self.marks):
-                self.spent[phase] += start.elapsed_time(end)
-            self.marks.clear()
+        speed = (self.step - self.logged[0]) / (self.seconds - self.logged[1] or np.nan)  # a clock may be coarse
         charts = {"updates": self.updates, "SPS": speed} | schedules
         scalars = {f"charts/{name}": x.item() if isinstance(x, Tensor) else x for name, x in charts.items()}
         scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
-        spent = sum(self.spent.values()) or np.nan
-        scalars |= {f"time/{x}_share": self.spent[x] / spent for x in ("env", "act", "learn")}
         self.write("progress", self.step, scalars)
         if self.bar.disable and self.returns:  # there is no terminal for the bar
             print(f"step {self.step}, {speed:.0f} steps/s, return {np.mean(self.returns):.1f}", flush=True)
-        self.totals, self.counts, self.spent = (defaultdict(int) for _ in range(3))
-        self.logged = self.step
+        self.totals, self.counts, self.logged = defaultdict(int), Counter(), (self.step, self.seconds)
 
     def write(self, table: str, step: int, scalars: dict[str, float]) -> None:
         row = {"step": step, "seconds": round(self.seconds, 3)}
         for tag, value in scalars.items():
             self.board.add_scalar(tag, value, step)
-            row[re.sub(r"^\w+/(episodic_)?", "", tag)] = value
+            row[tag.partition("/")[2].removeprefix("episodic_")] = value
         if row.keys() - self.columns[table]:
             self.rewrite(table, list(row))
         with (self.dir / f"{table}.csv").open("a") as file:
@@ -921,17 +861,23 @@ class Run:
             new.writeheader()
             new.writerows(row for row in old if None not in row.values() and float(row["step"] or "nan") <= self.step)
 
+    def judge(self) -> dict[str, Any]:
+        scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+        best = self.dir / "best.pt"
+        if self.args.eval_frequency and (not best.exists() or scores["eval_mean"] >= load(best)["eval_mean"]):
+            self.checkpoint(best.name, eval_mean=scores["eval_mean"])
+        return scores
+
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
-        if not all(x.isfinite().all() for x in (*losses, *self.agent.online.parameters())):
+        if not all(x.isfinite().all() for x in (*losses, *networks_of(self.agent).parameters())):
             raise UsageError(f"the loss is not finite by step {self.step}; check the task, or lower --learning-rate")
 
     def checkpoint(self, name: str = "checkpoint.pt", **notes: Any) -> None:
         self.check_finite()
-        counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
-        counters |= {"evaluated": self.evaluated, "refill_step": self.refill_step, "longest": self.longest}
         state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
-        state["counters"] = counters | {"id": self.id, "seconds": self.seconds, "returns": self.returns}
+        counters = ("id", "planned", "step", "updates", "evaluated", "seconds", "longest", "returns")
+        state["counters"] = {name: getattr(self, name) for name in counters}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
         with atomic(self.dir / name, "wb") as file:
             torch.save(FORMAT | state | notes, file)
@@ -951,29 +897,24 @@ class Run:
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
-        replay = {}
-        if (path := self.dir / "replay.pt").exists():
-            replay = load(path, replay=True)
-            if replay["id"] != self.id or replay["step"] > self.step:
-                raise UsageError(f"{path} is from another run; move it away")
+        replay = load(path, replay=True) if (path := self.dir / "replay.pt").exists() else {}
+        if replay and (replay["id"] != self.id or replay["step"] > self.step):
+            raise UsageError(f"{path} is from another run; move it away")
+        if replay.get("step") == self.step:
             self.buffer.load_state_dict(replay)
-        if replay.get("step") != self.step:
-            self.refill_step = self.step
-            if not self.finished():
-                print(f"No saved replay of step {self.step}: learning waits for fresh steps.")
+        elif not self.finished():
+            print(f"No saved replay of step {self.step}: a whole new rollout begins.")
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
         if RANK:
             sys.exit()
-        result = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
-        scores: dict[str, Any] = {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
-        if self.args.eval_episodes:
-            scores |= self.judge()
+        result: dict[str, Any] = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
+        result |= self.judge() if self.args.eval_episodes else {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
         with atomic(self.dir / "result.json", "w") as file:
-            print(json.dumps(result | scores, indent=2), file=file)
+            print(json.dumps(result, indent=2), file=file)
         (self.dir / "replay.pt").unlink(missing_ok=True)
-        return result | scores
+        return result
 
 
 @contextmanager
@@ -995,8 +936,7 @@ def load(path: Path, replay: bool = False) -> dict[str, Any]:
     if algorithm != Args.algorithm or version > FORMAT["format_version"]:
         raise UsageError(f"{path} is from {algorithm}, in format {version}; open it with the script that wrote it")
     if version < FORMAT["format_version"]:
-        folder = shlex.quote(str(path.parent))
-        raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {folder}")
+        raise UsageError(f"{path} is too old; run: python benchmark_scripts/migrate.py {shlex.quote(str(path.parent))}")
     if not replay and "agent" not in state:
         raise UsageError(f"{path} holds no agent")
     return state
@@ -1008,6 +948,10 @@ def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict
     for name, space in saved["spaces"].items():
         if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
             raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
+    split_moments(saved["agent"]["optimizer"], list(agent.online.parameters()))
+    own, theirs = agent.state_dict(), saved["agent"]
+    if odd := [name for name in own.keys() ^ theirs.keys() if name in own or isinstance(theirs[name], dict)]:
+        raise UsageError(f"only one of Agent and {path} has {odd}; use the run's script.py, or --init-from")
     agent.load_state_dict(saved["agent"])
     return saved
 
@@ -1017,10 +961,21 @@ def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> 
     return evaluate(args, agent, path if path.is_dir() else path.parent, counters["step"], counters["longest"])
 
 
+def split_moments(optimizer: dict[str, Any], weights: list[Tensor]) -> None:
+    """Release 0.2.0 saved Adam's moments for all weights as one vector."""
+    if len(optimizer["state"]) == 1:
+        flat, sizes = optimizer["state"][0], [x.numel() for x in weights]
+        for i, weight in enumerate(weights):
+            moments = {name: flat[name].split(sizes)[i].view_as(weight) for name in ("exp_avg", "exp_avg_sq")}
+            optimizer["state"][i] = moments | {"step": flat["step"].clone()}
+
+
 def init_from(agent: Agent, path: Path) -> None:
-    """Give `agent` each layer of a saved one that has the same name and shapes. The optimiser stays fresh."""
-    saved = load(path)
-    own, theirs = tensors_of(agent.state_dict()), tensors_of(saved["agent"])
+    """Give `agent` each layer of a saved one that has the same name and shapes. The optimisers stay fresh."""
+    saved, parts = load(path), [name for name, part in vars(agent).items() if isinstance(part, nn.Module)]
+    parts.remove("returns")  # the scale of rewards is the new task's
+    own = {f"{part}.{name}": x for part in parts for name, x in agent.state_dict()[part].items()}
+    theirs = {f"{part}.{name}": x for part in parts for name, x in saved["agent"].get(part, {}).items()}
     layer = {name: re.sub(r"\.(weight\w*|bias\w*|count|mean|variance)$", "", name) for name in own | theirs}
     fresh = {layer[name] for name in own if name not in theirs or theirs[name].shape != own[name].shape}
     for name in own:
@@ -1031,26 +986,15 @@ def init_from(agent: Agent, path: Path) -> None:
         print(f"--init-from {title}: {', '.join(names) or 'nothing'}")
 
 
-def tensors_of(state: dict[str, Any]) -> dict[str, Tensor]:
-    parts = state.keys() & {"online", "target", "normalizer"}
-    return {f"{part}.{name}": x for part in parts for name, x in state[part].items()}
-
-
-def load_policy(run_dir: str | Path) -> Policy:
-    """The agent of a run folder, or of its best.pt, on the CPU. It opens the task once, to learn its spaces."""
-    args = parse_args([f"--evaluate={run_dir}"])
-    envs = Environments(args)
-    agent = Agent(args, envs.obs_size, envs.actions, torch.device("cpu"))
-    load_agent(args, envs, agent, Path(run_dir))
-    return Policy(agent, envs)
-
-
-@dataclass
 class Policy:
-    """Plays one environment: call it with each observation for the likeliest action. It has no use for the reward."""
+    """The agent of a run folder, or of its best.pt, on the CPU. Call it with an observation for its best action."""
 
-    agent: Agent
-    envs: Environments
+    def __init__(self, run_dir: str | Path):
+        args = parse_args([f"--evaluate={run_dir}"])
+        self.envs = envs = Environments(args)
+        self.agent = Agent(args, envs.obs_size, envs.actions, torch.device("cpu"))
+        load_agent(args, envs, self.agent, Path(run_dir))
+        networks_of(self.agent).eval()
 
     def reset(self) -> None:
         """Start an episode. This agent has nothing to forget."""
@@ -1071,6 +1015,7 @@ def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
 FORMAT: dict[str, Any] = {"algorithm": Args.algorithm, "format_version": 2}
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun sets them
 SOURCE, CORES = Path(__file__).read_bytes(), torch.get_num_threads()
+load_policy = Policy
 Spec = tyro.constructors.PrimitiveConstructorSpec
 Size = Annotated[int, number(int, "a whole number above 0", lambda x: x > 0)]
 Count = Annotated[int, number(int, "a whole number, 0 or more", lambda x: x >= 0)]
@@ -1095,8 +1040,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         raise UsageError("--resume takes a run's folder; --init-from starts a new run from a file")
     settings = load(Path(folder))["settings"] | {"run_dir": None, "resume": None}
     if unknown := settings.keys() - asdict(args):
-        script = Path(folder).with_name("script.py") if Path(folder).is_file() else Path(folder, "script.py")
-        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {script}")
+        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open {folder} with the run's script.py")
     if args.evaluate:
         settings |= {"device": "auto", "cuda_graphs": False, "capture_video": False}
         settings["eval_episodes"] = settings["eval_episodes"] or Args.eval_episodes

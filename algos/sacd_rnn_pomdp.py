@@ -22,21 +22,18 @@ import ctypes
 import json
 import math
 import os
-import platform
 import random
 import re
 import shlex
 import signal
 import sys
 import time
-import uuid
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib import import_module, util
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
@@ -48,13 +45,13 @@ import torch
 import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 LANDER = {"total_timesteps": 205_000, "learning_starts": 5_000, "train_frequency": 5, "gamma": 0.99,
           "target_entropy": 0.5}  # fmt: skip
-BY_TASK: dict[tuple[str, str], dict[str, Any]] = {
+BY_TASK: dict[tuple[str, str], dict[str, Any]] = {  # (preset, env id): the defaults that differ there
     ("reference", "LunarLander-V"): LANDER,
     ("reference", "LunarLander-P"): LANDER,
     ("reference", "CartPole-v1"): {"total_timesteps": 101_000, "gamma": 0.99},
@@ -73,7 +70,6 @@ class Args:
 
     # A type holds its flag's range. Free flags may change on --resume and --evaluate, EvalFree ones on --evaluate.
     algorithm: ClassVar[str] = "sacd_rnn_pomdp"  # a checkpoint opens only in a script of the same algorithm
-    by_task: ClassVar[dict[tuple[str, str], dict[str, Any]]] = BY_TASK  # (preset, env id): the defaults that differ
     env_id: str = "CartPole-V"  # CartPole-V, -P, LunarLander-V, -P, DelayedCatch, a Gymnasium id, or module:Id
     preset: Literal["reference", "fast"] = "reference"  # defaults that other flags override
     run_dir: str | None = None  # a new or empty folder for the run; None makes one under runs/
@@ -117,7 +113,7 @@ class Args:
     target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
     eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
     eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
-    capture_video: Free[bool] = False  # play evaluation episodes one by one, and film them to videos/
+    capture_video: Free[bool] = False  # film each evaluation episode to videos/
     checkpoint_frequency: Free[Size] = 5_000  # steps between checkpoints
     log_frequency: Free[Size] = 1_000  # steps between rows of the log
     track: Free[bool] = False  # mirror the log to Weights & Biases
@@ -142,89 +138,40 @@ PRESETS = {
 
 # ---- Training ----
 def train(args: Args) -> dict[str, Any]:
-    """Train, resume or evaluate, as `args` says, and return the result."""
-    envs, machine = Environments(args), set_up(args)
-    agent = Agent(machine, envs.parts, envs.num_actions, torch.device(machine.device))
+    """Train a new agent, or continue or evaluate a saved one, and return the result."""
+    envs = Environments(args)
+    agent = make_agent(args, envs)
     if args.evaluate:
         return evaluate_saved(args, envs, agent, Path(args.evaluate))
     buffer = SequenceReplay(args, envs.parts | envs.mask_part, agent.device)
+    update = graphed(partial(learn, args, agent, buffer), agent, buffer.device)
+    warm_up = max(args.learning_starts, args.num_envs)
 
-    with ExitStack() as exits:
-        run = Run(args, envs, agent, buffer, exits)
+    with Run(args, envs, agent, buffer, warm_up) as run:
         policy = agent.policy(run.rng)
-        obs, update = envs.obs, with_graphs(learn, agent, buffer)
         while not run.finished():
-            learning_rate = learning_rate_at(args, run.step)
-            actions = policy(obs)  # in the warm-up too, so that its memory holds the whole episode
+            learning_rate = args.learning_rate * (1 - run.step / args.total_timesteps if args.anneal_lr else 1)
+            action = policy(envs.obs)  # in the warm-up too, so that its memory holds the whole episode
             if run.step < args.learning_starts:
-                actions = envs.random_actions(run.rng)
-            run.lap("act")
+                action = envs.random_actions(run.rng)
 
-            for step in steps_due(args, run, ready=len(buffer) > 0):  # a GPU learns while the environments step
-                if step % args.train_frequency == 0:
-                    agent.optimizer.param_groups[0]["lr"].fill_(learning_rate_at(args, min(step, run.step)))
-                    run.record_update(update(buffer.padded_length()))
-            run.lap("learn")
+            # Learn before stepping, so that a GPU works while the environments do. No period depends on E.
+            steps = run.next_steps()
+            for step in steps:
+                if step > warm_up and step % args.train_frequency == 0:
+                    agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
+                    run.record_update(update(buffer.room))
 
-            (before, after, ended), episodes = envs.step(actions)
-            last_chance = run.learned < run.step and run.step + 2 * args.num_envs >= args.total_timesteps
-            obs = buffer.add((before, after, ended | last_chance), envs.obs)  # owed updates need closed windows
-            agent.rewards.extend(after["reward"].tolist())
-            run.step += args.num_envs
-            run.lap("env")
+            transition, episodes = envs.step(action)
+            buffer.add(*transition)
+            run.step += len(steps)
             run.record_step(episodes, alpha=agent.online.log_alpha.detach().exp(), learning_rate=learning_rate)
         return run.finish()
 
 
-def learn(args: Args, agent: Agent, buffer: SequenceReplay, length: int) -> dict[str, Tensor]:
-    """One update. On a GPU it stays there, so that it can be a CUDA graph: one for each `length` of the batch."""
-    batch_size = args.batch_size or (256 if args.memory == "none" else 32)
-    return agent.update(*buffer.sample(batch_size, length, agent.device))
-
-
-def steps_due(args: Args, run: Run, ready: bool) -> Iterator[int]:
-    """Each step that is owed its learning, up to those under way. They come singly, so that no period depends on E.
-
-    They wait until the buffer is `ready` and, after a resume without it, has warmed up again or the run is ending.
-    """
-    end = run.step + args.num_envs
-    if ready and end >= min(run.refill_step + args.learning_starts, args.total_timesteps):
-        for step in range(max(run.learned, args.learning_starts) + 1, end + 1):
-            run.stop_if_signalled()
-            yield step
-            run.learned = step
-
-
-def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, stop: Callable = lambda: None) -> dict:
-    """The true scores of whole episodes, in fresh environments. `longest` is the length of training's longest."""
-    count = 1 if args.capture_video else max(1, min(args.num_envs, args.eval_episodes))
-    quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
-    envs, seeds = Environments(args, 1 + max(5_000, 2 * longest)), env_seeds(args.seed, 0, count, evaluation=True)
-    policy, returns, cut = agent.policy(), list[float](), 0
-    bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
-    with envs.start(seeds), bar, ExitStack() as film:
-        while quota.any():
-            stop()
-            bar.update(len(returns) - bar.n)  # with miniters=0, its clock runs between the ends of episodes too
-            if args.capture_video:
-                if envs.lengths[0] == 0:
-                    film.close()
-                    (path := folder / f"videos/step{step}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
-                    video = film.enter_context(import_module("imageio.v2").get_writer(path, fps=30, macro_block_size=2))
-                video.append_data(envs.vector.render()[0])
-            for i, score, length in envs.step(policy(envs.obs))[1]:
-                if quota[i] > 0:
-                    quota[i] -= 1
-                    returns.append(score)
-                    cut += length == envs.cap
-    if cut:
-        print(f"{cut} episodes were cut at {envs.cap} steps; set max_episode_steps in --env-kwargs", file=sys.stderr)
-    mean = float(np.mean(returns)) if returns else None
-    return {"steps": step, "eval_returns": returns, "eval_mean": mean, "eval_cut": cut}
-
-
-def learning_rate_at(args: Args, step: int) -> float:
-    return args.learning_rate * (1 - step / args.total_timesteps if args.anneal_lr else 1)
+def learn(args: Args, agent: Agent, buffer: SequenceReplay, room: int) -> dict[str, Tensor]:
+    """One update. On a GPU it stays there, so that it can be a CUDA graph: one for each length of the batch."""
+    return agent.update(*buffer.sample(args.batch_size or (256 if args.memory == "none" else 32), room, agent.device))
 
 
 # ---- Agent, losses and networks ----
@@ -234,14 +181,13 @@ class Batch(NamedTuple):
 
 
 class Agent:
-    """The networks and their optimiser. `act`, `loss` and `update` neither read from the device nor upload to it."""
+    """The networks and their optimiser. Every module, optimiser and tensor that is set here is saved with the run."""
 
     def __init__(self, args: Args, parts: dict[str, Any], num_actions: int, device: torch.device):
         self.args, self.num_actions, self.device = args, num_actions, device
         self.online = SoftActorCritic(args, parts, num_actions)
         self.target = copy.deepcopy(self.online.critic).requires_grad_(False).to(device)
         self.online.to(device)  # after the copy, so that each recurrent layer's weights are packed for the device
-        self.critics = [list[Tensor](critic.parameters()) for critic in (self.target, self.online.critic)]
         self.rewards = deque[float](maxlen=1_000)  # the latest, for a `Policy` that is not told its own
         lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
         self.optimizer = torch.optim.Adam(self.online.parameters(), lr, fused=True, capturable=args.cuda_graphs)
@@ -252,8 +198,7 @@ class Agent:
     def act(self, rows: dict[str, Tensor], state: Any = None) -> tuple[Tensor, Any]:
         """Logits [E, A] and the memory's next state, from one row [E, ...] of each environment."""
         going_on = rows["action"][:, None] >= 0  # a new episode starts with an empty memory
-        if state is not None:
-            state = tuple(x * going_on for x in state) if isinstance(state, tuple) else state * going_on
+        state = tree_map_only(Tensor, lambda x: x * going_on, state)
         history = self.online.actor_history or self.online.critic.history
         features, state = history({name: x[None] for name, x in rows.items()}, state)
         return only_legal(self.online.actor(features[0]), rows), state
@@ -264,6 +209,7 @@ class Agent:
 
         def play(rows: dict[str, Any]) -> np.ndarray:
             nonlocal state
+            self.rewards.extend(rows["reward"][rows["action"] >= 0].tolist() if rng else [])
             logits, state = self.act({name: torch.as_tensor(x, device=self.device) for name, x in rows.items()}, state)
             return (logits.cpu().numpy() + (rng.gumbel(size=logits.shape) if rng else 0)).argmax(1)
 
@@ -297,30 +243,33 @@ class Agent:
     def update(self, *groups: Batch) -> dict[str, Tensor]:
         """One step on the mean loss over the valid steps of all groups. Whatever this returns is logged."""
         steps, metrics = sum(batch.mask.sum() for batch in groups), dict[str, Tensor]()
-        self.online.zero_grad()
+        self.optimizer.zero_grad()
         for batch in groups:
             loss, sums = self.loss(batch)
             (loss / steps).backward()
             metrics = {name: metrics.get(name, 0) + x.detach() / steps for name, x in sums.items()}
         self.optimizer.step()
         with torch.no_grad():
-            torch._foreach_lerp_(self.critics[0], self.critics[1], self.args.tau)
+            torch._foreach_lerp_([*self.target.parameters()], [*self.online.critic.parameters()], self.args.tau)
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        networks = {"online": self.online.state_dict(), "target": self.target.state_dict()}
-        return networks | {"optimizer": self.optimizer.state_dict(), "rewards": list(self.rewards)}
+        state = {name: x.detach() if isinstance(x, Tensor) else x.state_dict() for name, x in parts_of(self).items()}
+        return state | {"rewards": list(self.rewards)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.online.load_state_dict(state["online"])
-        self.target.load_state_dict(state["target"])
         self.rewards.extend(state["rewards"])
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
+        for name, part in parts_of(self).items():
+            if isinstance(part, Tensor):
+                part.data = state[name].to(part.device)
+            elif isinstance(part, torch.optim.Optimizer):  # its settings belong to this run and this device
+                part.load_state_dict(part.state_dict() | {"state": state[name]["state"]})
+            else:
+                part.load_state_dict(state[name])
 
 
 def only_legal(logits: Tensor, rows: dict[str, Tensor]) -> Tensor:
-    """Actions that a mask forbids get the probability 0. Minus infinity would give NaNs in the entropy."""
-    return logits.where(rows["legal"] > 0, -1e20) if "legal" in rows else logits
+    return logits.where(rows["legal"] > 0, -1e20) if "legal" in rows else logits  # -inf would make the entropy NaN
 
 
 def soft_value(log_pi: Tensor, q: Tensor, alpha: Tensor) -> Tensor:
@@ -330,10 +279,7 @@ def soft_value(log_pi: Tensor, q: Tensor, alpha: Tensor) -> Tensor:
 
 
 def lambda_targets(one_step: Tensor, later_q: Tensor, mask: Tensor, decay: float) -> Tensor:
-    """G(t) = one_step(t) + decay * (G(t + 1) - Q(t + 1, a(t + 1))), [T, B], up to each window's last step.
-
-    `later_q` [T - 1, B] holds the target critic's values of the actions taken at steps 1 onwards.
-    """
+    """G(t) = one_step(t) + decay * (G(t + 1) - later_q(t)), [T, B]. `later_q` values the action taken at t + 1."""
     assert one_step.shape == mask.shape and later_q.shape == mask[1:].shape, (one_step.shape, later_q.shape, mask.shape)
     errors = torch.where(mask[1:], one_step[1:] - later_q, 0)
     t = torch.arange(len(mask), device=mask.device, dtype=one_step.dtype)
@@ -473,115 +419,89 @@ class MLP(nn.Module):
 
 
 def one_hot(x: Tensor, classes: int) -> Tensor:
-    """All zeros for -1. F.one_hot would refuse that, and would read its input back from the device."""
-    return (x[..., None] == torch.arange(classes, device=x.device)).float()
+    return (x[..., None] == torch.arange(classes, device=x.device)).float()  # F.one_hot refuses -1, and reads x back
 
 
 # ---- Buffer ----
 class SequenceReplay:
-    """For each environment, a ring of rows and a ring of the windows into which its episodes are cut.
-
-    An episode of n steps takes n + 1 rows. Every step is in exactly one window, so all are equally likely in a batch.
-    """
+    """A ring of rows for each environment. An episode of n steps takes n + 1 rows, and is learnt from in windows."""
 
     def __init__(self, args: Args, parts: dict[str, Any], device: torch.device):
         self.window, self.burn_in = (1, 0) if args.memory == "none" else (args.window, args.burn_in)
-        self.size, lanes = args.buffer_size // args.num_envs, args.num_envs
+        self.size, self.lanes = args.buffer_size // args.num_envs, np.arange(args.num_envs)
         if self.size <= self.burn_in + self.window:
-            raise UsageError(f"--buffer-size must be at least {lanes * (self.burn_in + self.window + 1)}")
+            raise UsageError(f"--buffer-size must be at least {args.num_envs * (self.burn_in + self.window + 1)}")
         row = {name: np.zeros(part["shape"], part["dtype"]) for name, part in parts.items()}
         row |= {"action": np.zeros((), np.int32), "reward": np.zeros((), np.float32), "terminated": np.zeros((), bool)}
-        self.gib = args.buffer_size * (sum(x.nbytes for x in row.values()) + 12) / 2**30
-        self.device = buffer_device(self.gib, device, "lower --buffer-size")
-        with self.device:
-            self.data = {name: torch.tensor(x).new_empty(lanes, self.size, *x.shape) for name, x in row.items()}
-        self.windows = np.zeros((lanes, self.size, 3), np.int32)  # first row, steps of burn-in, all steps
-        self.rows_added, self.oldest, self.newest = np.zeros((3, lanes), int)  # windows oldest to newest - 1 are held
-        self.steps, self.longest = np.zeros(lanes, int), 0  # of each current episode, and of any window so far
-        self.table = torch.as_tensor(self.windows, device=self.device)  # the device's copy of `windows`
-        self.counts = torch.zeros(2, lanes, dtype=torch.int64, device=self.device)  # and of `oldest` and `newest`
+        self.gib = args.buffer_size * (sum(x.nbytes for x in row.values()) + 8) / 2**30
+        self.device, self.names = buffer_device(self.gib, device, "lower --buffer-size"), list(row)
+        with self.device:  # `age` counts an episode's steps. The row that a window starts from holds its `length`
+            self.data = {name: torch.tensor(x).new_empty(args.num_envs, self.size, *x.shape) for name, x in row.items()}
+            self.data |= {name: torch.zeros(args.num_envs, self.size, dtype=torch.int32) for name in ("age", "length")}
+            self.ends = torch.zeros(args.num_envs, dtype=torch.int64)  # `added`, for a CUDA graph to see
+        self.added, self.age = np.zeros_like(self.lanes), np.zeros_like(self.lanes, np.int32)
+        self.rows_added = self.room = 0  # `room` is for the steps of any window so far
 
-    def __len__(self) -> int:
-        return int((self.newest - self.oldest).sum())
+    def write(self, lanes: np.ndarray, rows: dict[str, Any]) -> None:
+        slots = torch.as_tensor(lanes * self.size + self.added[lanes] % self.size, device=self.device)
+        for name, x in (rows | {"age": self.age}).items():
+            self.data[name].flatten(0, 1)[slots] = torch.as_tensor(x[lanes], device=self.device)
+        self.added[lanes] += 1
 
-    def add(self, transition: tuple, obs: dict[str, Any]) -> dict[str, Tensor]:
-        """Store a step. `obs`, the next rows to act on, shares its upload and comes back as tensors."""
-        rows, next_rows, ended = transition
-        lane, size = np.arange(len(ended)), self.size
-        count = np.where(self.steps == 0, 2, 1)  # an episode's first step also stores the row that it starts from
-        while (lost := self.threatened(count)).any():
-            self.oldest += lost
-        self.rows_added += count
-        self.steps += 1
-        for i in np.flatnonzero(ended | (self.steps % self.window == 0)).tolist():
-            self.close_window(i)
-        self.steps[ended] = 0
-        slots = np.stack([self.rows_added - 2, self.rows_added - 1, self.newest - 1]) % size  # two rows, one window
-        arrays = {name: np.stack([rows[name], next_rows[name], obs[name]]) for name in self.data}
-        arrays |= {"slots": lane * size + slots, "window": self.windows[lane, slots[2]]}
-        sent = upload(arrays | {"counts": np.stack([self.oldest, self.newest])}, self.device)
-        for name, ring in self.data.items():  # the first of the two rows is new only at the start of an episode
-            ring.flatten(0, 1)[sent["slots"][:2]] = sent[name][:2]
-        self.table.flatten(0, 1)[sent["slots"][2]] = sent["window"]
-        self.counts.copy_(sent["counts"])
-        return {name: sent[name][2] for name in self.data}
+    def add(self, rows: dict[str, Any], next_rows: dict[str, Any], ended: np.ndarray) -> None:
+        if not self.age.all():  # an episode's first step also stores the row that it starts from
+            self.write(self.lanes[self.age == 0], rows)
+        length, self.age = self.age % self.window + 1, self.age + 1
+        self.data["length"][self.lanes, (self.added - length) % self.size] = torch.as_tensor(length, device=self.device)
+        self.write(self.lanes, next_rows)
+        self.recount(int(self.age.max()))
+        self.age[ended] = 0
 
-    def threatened(self, count: np.ndarray) -> np.ndarray:
-        """Whether the next `count` rows of each lane would overwrite its oldest window."""
-        first = self.windows[np.arange(len(count)), self.oldest % self.size, 0]
-        return (self.oldest < self.newest) & ((first - self.rows_added) % self.size < count)
+    def recount(self, age: int) -> None:
+        self.rows_added = int(self.added.sum())
+        self.ends.copy_(torch.as_tensor(self.added))
+        self.room = max(self.room, min(20 * math.ceil(age / 20), self.burn_in + self.window))  # round, for few graphs
 
-    def close_window(self, i: int) -> None:
-        earlier = (self.steps[i] - 1) // self.window * self.window  # the episode's steps in its other windows
-        burn_in = min(earlier, self.burn_in)
-        steps = burn_in + self.steps[i] - earlier
-        self.windows[i, self.newest[i] % self.size] = (self.rows_added[i] - 1 - steps) % self.size, burn_in, steps
-        self.newest[i] += 1
-        self.longest = max(self.longest, int(steps))
-
-    def padded_length(self) -> int:
-        """Room for any window. It is rounded up, so that few graphs are needed."""
-        return min(20 * math.ceil(self.longest / 20), self.burn_in + self.window)
-
-    def locate(self, index: Tensor) -> Tensor:
-        """The lane, first row, steps of burn-in and all steps, [B, 4], of window `index`, modulo their number."""
-        oldest, newest = self.counts
-        ends = (newest - oldest).cumsum(0)
-        index = index % ends[-1]
-        lane = torch.searchsorted(ends, index, right=True)
-        return torch.column_stack([lane, self.table[lane, (newest[lane] - ends[lane] + index) % self.size]])
-
-    def gather(self, windows: Tensor, length: int, device: torch.device) -> Batch:
-        lane, first, burn_in, steps = windows.T
-        t = torch.arange(length + 1, device=self.device)[:, None]
-        slots = lane * self.size + (first + t.minimum(steps)) % self.size  # the padding repeats the last row
-        rows = {name: x.flatten(0, 1)[slots].to(device) for name, x in self.data.items()}
-        return Batch(rows, ((burn_in <= t) & (t < steps))[:-1].to(device))
-
-    def sample(self, size: int, length: int, device: torch.device) -> list[Batch]:
-        """One batch, padded to `length`. A CPU, which pays for padding, gets it in groups of similar length."""
-        windows = self.locate(torch.randint(2**62, (size,), device=self.device))
+    def sample(self, size: int, room: int, device: torch.device) -> list[Batch]:
+        """Windows, all equally likely, padded to `room`. A CPU, which pays for padding, gets groups of like length."""
+        shortlist = torch.randint(2**62, (2 * size + 16 * (room + 1),), device=self.device)  # of steps
+        lane = shortlist % len(self.lanes)
+        row = self.ends[lane] - 1 - shortlist // len(self.lanes) % self.ends.max().clamp(max=self.size)
+        age = self.data["age"][lane, row % self.size]
+        earlier = (age - 1) // self.window * self.window  # the episode's steps in its other windows
+        start, burn_in = row - age + earlier, earlier.clamp(max=self.burn_in)
+        length = self.data["length"][lane, start % self.size]
+        share = (age > 0) * (start - burn_in >= self.ends[lane] - self.size) / length.clamp(min=1)  # 0 if overwritten
+        marks, total = (torch.arange(size, device=self.device) + 0.5) / size, share.cumsum(0)
+        picks = torch.searchsorted(total, marks * total[-1])  # a step stands for its window, by its share of it
+        windows = torch.column_stack([lane, start - burn_in, burn_in, burn_in + length])[picks]
         if device.type != "cpu":
-            return [self.gather(windows, length, device)]
+            return [self.gather(windows, room, device)]
         groups = by_length(windows[windows[:, -1].argsort(descending=True, stable=True)])
         return [self.gather(group, int(group[0, -1]), device) for group in groups]
 
+    def gather(self, windows: Tensor, room: int, device: torch.device) -> Batch:
+        lane, first, burn_in, steps = windows.T
+        t = torch.arange(room + 1, device=self.device)[:, None]
+        slots = lane * self.size + (first + t.minimum(steps)) % self.size  # the padding repeats the last row
+        rows = {name: self.data[name].flatten(0, 1)[slots].to(device) for name in self.names}
+        return Batch(rows, ((burn_in <= t) & (t < steps))[:-1].to(device))
+
     def state_dict(self) -> dict[str, Any]:
-        for i in np.flatnonzero(self.steps % self.window).tolist():  # a resumed run starts new episodes
-            self.close_window(i)
-        self.steps[:] = 0
-        used = int(self.rows_added.max())  # the copies keep torch.save from writing the unused rest
+        used = int(self.added.max())  # the copies keep torch.save from writing the unused rest
         data = {name: x[:, :used].to("cpu", copy=used < self.size) for name, x in self.data.items()}
-        counts = [x.tolist() for x in (self.rows_added, self.oldest, self.newest)]
-        return {"data": data, "windows": torch.tensor(self.windows[:, :used]), "counts": counts}
+        return {"data": data, "counts": [self.added.tolist()], "room": self.room}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.rows_added, self.oldest, self.newest = np.array(state["counts"])
-        self.windows[:, : state["windows"].shape[1]] = state["windows"].numpy()
-        self.table, self.longest = torch.as_tensor(self.windows, device=self.device), int(self.windows[..., 2].max())
-        self.counts.copy_(torch.tensor(state["counts"][1:]))
         for name, saved in state["data"].items():
             self.data[name][:, : saved.shape[1]] = saved
+        self.added = np.array(state["counts"][0])
+        for i, end in enumerate([] if "age" in state["data"] else state["counts"][0]):  # 0.2.0 saved no age or length
+            row = torch.arange(max(0, end - self.size), end, device=self.device)
+            age = row - row.where(self.data["action"][i, row % self.size] < 0, row[:1]).cummax(0).values
+            self.data["age"][i, row % self.size] = age.int()
+            self.data["length"][i].index_add_(0, (row - 1 - (age - 1) % self.window) % self.size, age.sign().int())
+        self.recount(state.get("room") or int(self.data["age"].max()))
 
 
 def by_length(windows: Tensor) -> list[Tensor]:
@@ -659,14 +579,11 @@ class DelayedCatch(gym.Env):
 
 
 class Checked(gym.Wrapper):
-    """Stops at what would spoil the run, and drops `info`, whose values may not stack.
-
-    `mask` is the task's action mask as it came. `legal` is the checked one, and is empty unless the task is `masked`.
-    """
+    """Stops at what would spoil the run. Of `info`, whose values may not stack, it keeps only the action mask."""
 
     def __init__(self, env: gym.Env, action_masks: bool = False, masked: bool = False):
         super().__init__(env)
-        self.honours_masks, self.masked, self.mask, self.legal = action_masks, masked, None, np.ones(0, np.int8)
+        self.honours_masks, self.masked, self.legal = action_masks, masked, np.ones(0, np.int8)  # empty unless `masked`
 
     def reset(self, **options: Any) -> Any:
         obs, info = self.env.reset(**options)
@@ -706,6 +623,10 @@ def conform(space: Any, value: Any, name: str = "observation") -> Any:
         return {key: conform(part, value[key], f"{name}.{key}") for key, part in space.items()}
     if isinstance(space, gym.spaces.Tuple):
         return tuple(conform(part, value[i], f"{name}.{i}") for i, part in enumerate(space))
+    if not isinstance(space, (gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)):
+        raise UsageError(f"the {name} is {space}; only Box and discrete spaces work, alone or in Dicts and Tuples")
+    if value is space:  # a check of the space alone, which names each of its arrays
+        return [name, space]
     with suppress(TypeError, ValueError):  # not numbers, or too few or too many
         given = np.asarray(value).squeeze()
         x = given.astype(space.dtype).reshape(space.shape)
@@ -714,17 +635,6 @@ def conform(space: Any, value: Any, name: str = "observation") -> Any:
         if intact and in_range and x.squeeze().shape == given.shape:
             return x
     raise UsageError(f"the {name} is not finite, or does not fit {space}: {value!r:.200}")
-
-
-def leaves(space: Any, value: Any, name: str = "observation") -> Iterator[tuple[str, Any, Any]]:
-    """The name, space and value of each array in an observation, however its Dicts and Tuples are nested."""
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
-            yield from leaves(part, value[key], f"{name}.{key}")
-    elif isinstance(space, gym.spaces.Box | gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
-        yield name, space, value
-    else:
-        raise UsageError(f"the {name} is {space}; only Box and discrete spaces work, alone or in Dicts and Tuples")
 
 
 class Environments:
@@ -741,10 +651,10 @@ class Environments:
             self.space, self.actions = env.observation_space, env.action_space
             if not isinstance(self.actions, gym.spaces.Discrete):
                 raise UsageError(f"{args.env_id} has the actions {self.actions}; this script needs Discrete ones")
-            self.parts = {name: describe(space) for name, space, _ in leaves(self.space, self.space)}
-            if args.action_masks:
-                env.reset()  # only that shows whether it has masks
+            self.arrays = dict(tree_leaves(conform(self.space, self.space), is_leaf=lambda x: isinstance(x, list)))
+            env.reset()  # only that shows whether it has masks
         self.masked, self.num_actions = env.get_wrapper_attr("mask") is not None, int(self.actions.n)
+        self.parts = {name: self.describe(space) for name, space in self.arrays.items()}
         self.mask_part = {"legal": {"shape": [self.num_actions], "dtype": "int8"}} if self.masked else {}
         extra = all(map(util.find_spec, ["imageio", "imageio_ffmpeg", "pygame"]))
         if args.capture_video and not (extra and "rgb_array" in env.metadata.get("render_modes", [])):
@@ -755,6 +665,14 @@ class Environments:
         self.make = partial(make_pomdp, args, self.masked, **options)
         self.spaces = {"observations": str(self.space), "actions": str(self.actions)}
         self.protocol = {"observation": self.parts, "num_actions": self.num_actions, "action_masks": self.masked}
+
+    def describe(self, space: Any) -> dict[str, Any]:
+        """One array of an observation. It keeps its dtype, unless PyTorch cannot index that, or a Mac hold it."""
+        substitutes = {"float64": "float32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+        counts = space.n if isinstance(space, gym.spaces.Discrete) else getattr(space, "nvec", 0)
+        pixels = isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) > 1
+        part = {"shape": list(space.shape), "dtype": substitutes.get(space.dtype.name, space.dtype.name)}
+        return part | {"classes": int(np.max(counts)), "divisor": max(1, int(space.high.max())) if pixels else 1}
 
     def start(self, seeds: np.ndarray) -> closing:
         self.vector: Any = gym.vector.SyncVectorEnv([self.make] * len(seeds), autoreset_mode="Disabled")
@@ -767,21 +685,12 @@ class Environments:
         rows = {"action": action.astype(np.int32), "reward": reward.astype(np.float32)}
         if self.masked or legal:
             rows["legal"] = np.stack(legal or self.vector.get_attr("legal"))
-        for name, space, x in leaves(self.space, obs):
+        for (name, space), x in zip(self.arrays.items(), tree_leaves(obs), strict=True):
             rows[name] = (x - getattr(space, "start", 0)).astype(self.parts[name]["dtype"])
         return rows | {"terminated": np.zeros(len(action), bool)}
 
-    def encode(self, observation: Any, action_mask: Any, action: np.ndarray, reward: np.ndarray) -> dict[str, Any]:
-        """One observation of the task, as the rows of a single environment."""
-        if self.masked and action_mask is None:
-            raise UsageError("this task has action masks: call policy(observation, action_mask)")
-        obs = tree_map_only(np.ndarray, lambda x: x[None], conform(self.space, observation))
-        return self.rows(obs, action, reward, [] if action_mask is None else [legal_actions(self.actions, action_mask)])
-
     def random_actions(self, rng: np.random.Generator) -> np.ndarray:
-        if self.masked:
-            return (self.obs["legal"] + rng.random(self.obs["legal"].shape)).argmax(1)
-        return rng.integers(self.num_actions, size=len(self.scores))
+        return (self.obs.get("legal", 1) + rng.random((len(self.scores), self.num_actions))).argmax(1)
 
     def step(self, action: np.ndarray) -> tuple[tuple, list[tuple[int, float, int]]]:
         """The rows before and after, and where an episode ended. Then (environment, score, length) for each end."""
@@ -797,13 +706,40 @@ class Environments:
         return (before, after, ended), episodes
 
 
-def describe(space: Any) -> dict[str, Any]:
-    """One array of an observation. It keeps its dtype, unless PyTorch cannot index that, or a Mac hold it."""
-    substitutes = {"float64": "float32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
-    counts = space.n if isinstance(space, gym.spaces.Discrete) else getattr(space, "nvec", 0)
-    pixels = isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) > 1
-    part = {"shape": list(space.shape), "dtype": substitutes.get(space.dtype.name, space.dtype.name)}
-    return part | {"classes": int(np.max(counts)), "divisor": max(1, int(space.high.max())) if pixels else 1}
+# ---- Run support: evaluation, the machine, the run folder and the command line. No algorithm lies below. ----
+class UsageError(Exception):
+    """A mistake that the user can mend: `main` prints it as one line."""
+
+
+def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, stop: Callable = lambda: None) -> dict:
+    """The true scores of whole episodes, in fresh environments. `longest` is the length of training's longest."""
+    count = max(1, min(args.num_envs, args.eval_episodes))
+    quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
+    envs, seeds = Environments(args, 1 + max(5_000, 2 * longest)), env_seeds(args.seed, 0, count, evaluation=True)
+    policy, returns, film, cut = agent.policy(), list[float](), defaultdict[int, Any](ExitStack), 0
+    bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
+    with envs.start(seeds), bar, ExitStack() as exits:
+        for module in networks_of(agent).modules():  # each goes back to its own mode
+            exits.callback(setattr, module, "training", module.training)
+        networks_of(agent).eval()
+        while quota.any():
+            stop()
+            bar.update(len(returns) - bar.n)  # with miniters=0, its clock runs between the ends of episodes too
+            for i in np.flatnonzero(quota).tolist() if args.capture_video else []:
+                if envs.lengths[i] == 0:
+                    film[i].close()
+                    (path := folder / f"videos/step{step}-{i}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
+                    film[i] = exits.enter_context(import_module("imageio").get_writer(path, fps=30, macro_block_size=2))
+                film[i].append_data(envs.vector.envs[i].render())
+            for i, score, length in envs.step(policy(envs.obs))[1]:
+                if quota[i] > 0:
+                    quota[i] -= 1
+                    returns.append(score)
+                    cut += length == envs.cap
+    if cut:
+        print(f"{cut} episodes were cut at {envs.cap} steps; set max_episode_steps in --env-kwargs", file=sys.stderr)
+    mean = float(np.mean(returns)) if returns else None
+    return {"steps": step, "eval_returns": returns, "eval_mean": mean, "eval_cut": cut}
 
 
 def env_seeds(seed: int, step: int, count: int, evaluation: bool = False) -> np.ndarray:
@@ -811,32 +747,27 @@ def env_seeds(seed: int, step: int, count: int, evaluation: bool = False) -> np.
     return np.random.default_rng([seed, step, evaluation]).integers(2**31, size=count, dtype=np.int32)
 
 
-# ---- Run support: the machine, the run folder and the command line. No algorithm lies below. ----
-class UsageError(Exception):
-    """A mistake that the user can mend: `main` prints it as one line."""
-
-
-def set_up(args: Args) -> Args:
-    """Seed the generators, tune the CPU, and return `args` with what each `auto` means on this machine."""
-    device = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
-    precision = "fp32" if args.precision == "auto" else args.precision
+def make_agent(args: Args, envs: Environments) -> Agent:
+    """Seed the generators, tune the machine, and give the agent what each `auto` means on it."""
+    name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
     try:
-        torch.ones(1, device=device).item()
+        torch.ones(1, device=name).item()
     except (RuntimeError, AssertionError) as error:
-        reason = re.split(r"\. |\n", str(error))[0]
-        raise UsageError(f"PyTorch cannot use {device} ({reason}); try --device cpu") from error
-    if device.startswith("cuda"):
-        torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured
+        raise UsageError(f"PyTorch cannot use {name} ({error!s:.100}); try --device cpu") from error
+    if name.startswith("cuda"):
+        torch.cuda.set_stream(torch.cuda.Stream(name))  # the default stream cannot be captured
     elif args.cuda_graphs:
         raise UsageError("no CUDA device is in use; give --no-cuda-graphs")
+    precision = "fp32" if args.precision == "auto" else args.precision
     torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
-    if platform.libc_ver()[0] == "glibc":  # keep freed memory, or every update faults its large tensors in afresh
-        ctypes.CDLL(None).mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(-1, 2**28)  # M_TRIM_THRESHOLD. Keep freed memory, or every update faults its large tensors in afresh
+        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
-    return replace(args, device=device, precision=precision, threads=torch.get_num_threads())
+    args = replace(args, device=name, precision=precision, threads=torch.get_num_threads())
+    return Agent(args, envs.parts, envs.num_actions, torch.device(name))
 
 
 def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
@@ -847,103 +778,92 @@ def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
     return torch.device("cpu")
 
 
-def upload(arrays: dict[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
-    """To a GPU, all go in one copy from pinned memory, which does not wait for it."""
-    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # so that each is aligned in the block
-    tensors = {name: torch.from_numpy(arrays[name]) for name in names}
-    if device.type == "cpu":
-        return tensors
-    sizes = [x.nbytes for x in tensors.values()]
-    block = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=True)
-    np.concatenate([arrays[name].ravel().view(np.uint8) for name in names], out=block.numpy())
-    parts = block.to(device, non_blocking=True).split(sizes)
-    return {name: part.view(x.dtype).view(x.shape) for (name, x), part in zip(tensors.items(), parts, strict=True)}
-
-
-def with_graphs(learn: Callable, agent: Any, buffer: Any) -> Callable:
-    """With --cuda-graphs, capture acting and `learn`. If the buffer is in main memory, only the update can be."""
-    learn = partial(learn, agent.args, agent, buffer)
-    if agent.args.cuda_graphs:
-        torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
-        agent.act = graphed(agent.act)
-        if buffer.device.type == "cuda":
-            return graphed(learn)
-        agent.update = graphed(agent.update)
-    return learn
-
-
-def graphed(function: Callable) -> Callable:
-    """After three plain calls with the same shapes and Python values, the GPU replays their work without Python."""
-    calls, graphs, pool = defaultdict[str, int](int), {}, torch.cuda.graph_pool_handle()
+def graphed(function: Callable, agent: Agent, device: torch.device) -> Callable:
+    """With --cuda-graphs and its data on the GPU, a function's work is replayed without Python from its fourth call."""
+    if not agent.args.cuda_graphs or device != agent.device:
+        return function
+    calls, graphs, pool, networks = Counter[str](), {}, torch.cuda.graph_pool_handle(), networks_of(agent)
+    torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
 
     def replay(*inputs: Any) -> Any:
-        key = repr(tree_map_only(Tensor, Tensor.size, inputs))
-        calls[key] += 1
-        if calls[key] <= 3:
+        key = repr((tree_map_only(Tensor, Tensor.size, inputs), [x.training for x in networks.children()]))
+        calls[key] += 1  # other shapes, values or modes get another graph
+        if calls[key] <= 3 or torch.cuda.is_current_stream_capturing():  # a part of a larger one needs none
             return function(*tree_map_only(Tensor, torch.clone, inputs))  # the layout that the capture will get
         if key not in graphs:
             fixed = tree_map_only(Tensor, torch.clone, inputs)
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, torch.cuda.current_stream()):
                 graphs[key] = graph, fixed, function(*fixed)
         graph, fixed, result = graphs[key]
-        for old, new in zip(tree_leaves(fixed), tree_leaves(inputs), strict=True):
-            if isinstance(old, Tensor):
-                old.copy_(new)
+        tree_map(lambda old, new: old.copy_(new) if isinstance(old, Tensor) else None, fixed, inputs)
         graph.replay()
         return tree_map_only(Tensor, torch.clone, result)
 
     return replay
 
 
-class Run:
-    """The run folder, the counters, the clock and the stop signals. If `exits` closes early, it saves everything."""
+def parts_of(agent: Agent) -> dict[str, Any]:
+    """The modules, optimisers and tensors that are set on `agent`, alone or in lists and dicts."""
+    found = {name + keystr(path): x for name, part in vars(agent).items() for path, x in tree_leaves_with_path(part)}
+    return {name: x for name, x in found.items() if isinstance(x, Tensor) or hasattr(x, "state_dict")}
 
-    def __init__(self, args: Args, envs: Environments, agent: Agent, buffer: Any, exits: ExitStack):
+
+def networks_of(agent: Agent) -> nn.Module:
+    return nn.ModuleList(x for x in parts_of(agent).values() if isinstance(x, nn.Module))
+
+
+class Run(ExitStack):
+    """The run folder, the counters and the stop signals. If its `with` block is left early, it saves everything."""
+
+    def __init__(self, args: Args, envs: Environments, agent: Any, buffer: Any, warm_up: int):
+        super().__init__()
         name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}")
         self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
         self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
-        self.id, self.planned, self.seconds = uuid.uuid4().hex, args.total_timesteps, 0.0
-        self.step = self.updates = self.longest = 0  # `longest` is an episode's length
-        self.learned = self.evaluated = self.refill_step = 0  # the last step learnt from, evaluated, and not stored
+        self.id, self.planned, self.seconds = os.urandom(16).hex(), args.total_timesteps, 0.0
+        self.step = self.updates = self.evaluated = self.longest = 0  # `longest` is an episode's length
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
-        self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
-        self.marks = deque[tuple[str, Any]](maxlen=30_000)
-        if args.track and not util.find_spec("wandb"):
-            raise UsageError("--track needs `pip install wandb`")
-        lock = filelock.FileLock(self.dir / ".lock", blocking=False)
-        if args.resume:
-            exits.enter_context(lock)
-            self.restore()
-        elif args.init_from is not None:
-            init_from(agent, Path(args.init_from))
-        exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
-        self.open_folder(lock, exits)
-        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
-        with suppress(ValueError):  # only the main thread can have handlers
-            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
-                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
-        exits.push(self.suspend)
-        self.clock = time.perf_counter()
-        self.began = self.reported = self.logged = self.step
+        self.totals, self.counts = defaultdict[str, Any](int), Counter[str]()  # of metrics since the last log row
+        with ExitStack() as exits:
+            lock = filelock.FileLock(self.dir / ".lock", blocking=False)
+            if args.resume:
+                exits.enter_context(lock)
+                self.restore()
+            elif args.init_from is not None:
+                init_from(agent, Path(args.init_from))
+            exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+            self.open_folder(lock, exits)
+            hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
+            with suppress(ValueError):  # only the main thread can have handlers
+                for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
+                    exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
+            exits.push(self.suspend)
+            self.push(exits.pop_all())
+        agent.act, agent.update = graphed(agent.act, agent, agent.device), graphed(agent.update, agent, agent.device)
+        self.began, self.reported, self.refill = self.step, self.step, min(self.step, warm_up)
+        if not self.next_steps() and not self.finished():
+            print(f"No saved replay of step {self.step}: refilling it with {self.refill} steps, off the count.")
+        self.logged, self.clock = (self.step, self.seconds), time.perf_counter() - self.seconds
 
     def open_folder(self, lock: Any, exits: ExitStack) -> None:
-        args, envs, agent, buffer = self.args, self.envs, self.agent, self.buffer
+        args, envs, buffer = self.args, self.envs, self.buffer
         if not args.resume and any(self.dir.glob("[!.]*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
+        if args.track and not util.find_spec("wandb"):
+            raise UsageError("--track needs `pip install wandb`")
         exits.enter_context(lock)  # a resume has it already; a new run gets a folder only once its task has started
+        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
         if args.track:
             options = {"project": args.wandb_project_name, "name": str(self.dir), "config": asdict(args)}
             tracked = import_module("wandb").init(id=self.id, resume="allow", sync_tensorboard=True, **options)
             exits.push(lambda _, error, __: tracked.finish(int(isinstance(error, Exception))))  # a stop is no failure
-
-        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
         for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
             try:
                 self.rewrite(table, ["step", "seconds", *columns])
             except (ValueError, KeyError) as error:
                 raise UsageError(f"{self.dir / table}.csv is damaged ({error}); mend it, or move it away") from error
         self.checkpoint()  # on a resume too, which may bring a new length
-        machine = {"device": agent.args.device, "precision": agent.args.precision, "threads": agent.args.threads}
+        machine = {name: getattr(self.agent.args, name) for name in ("device", "precision", "threads")}
         libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
         versions = {name: sys.modules[name].__version__ for name in libraries}
         config = {"settings": asdict(args), "protocol": envs.protocol, "machine": machine, "versions": versions}
@@ -970,32 +890,25 @@ class Run:
         reached = target is not None and len(self.returns) == 10 and sum(self.returns) / 10 >= target
         return reached or self.step >= self.args.total_timesteps
 
-    def lap(self, phase: str) -> None:
-        previous, self.clock = self.clock, time.perf_counter()
-        self.spent[phase] += self.clock - previous
-        self.seconds += self.clock - previous
-        if self.agent.device.type == "cuda":  # the host runs ahead of a GPU, where a phase ends at this mark
-            self.marks.append((phase, torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))))
-
     def record_update(self, metrics: dict[str, Any]) -> None:
         self.updates += 1
         for name, value in metrics.items():  # summed on the device, so that nothing waits for it
             self.totals[name] += torch.as_tensor(value).detach().float().mean()
             self.counts[name] += 1
 
-    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
-        first = self.step - self.args.num_envs + 1  # the step that environment 0 took
-        self.report([(first + i, score, length) for i, score, length in episodes], schedules)
-        self.stop_if_signalled()
+    def next_steps(self) -> range:
+        """The number of each environment's coming step. None counts while a resume refills the replay that it lost."""
+        return range(self.step + 1, self.step + 1 + self.args.num_envs if self.buffer.rows_added >= self.refill else 0)
 
-    def report(self, episodes: list[tuple[int, float, int]], schedules: dict[str, Any]) -> None:
-        """Log, evaluate and save, as far as these have fallen due. An episode is its last step, score and length."""
-        args, steps, self.reported = self.args, self.step - self.reported, self.step
+    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
+        """Log, evaluate and save, as far as these have fallen due. An episode is its place, score and length."""
+        args, last, steps = self.args, self.reported, self.step - self.reported
+        self.reported, self.seconds = self.step, time.perf_counter() - self.clock
         if self.step == self.began + steps:  # only now is an earlier result out of date
             (self.dir / "result.json").unlink(missing_ok=True)
         self.bar.update(steps)
-        for step, score, length in episodes:
-            self.write("episodes", step, {"charts/episodic_return": score, "charts/episodic_length": length})
+        for i, score, length in episodes if steps else []:
+            self.write("episodes", last + 1 + i, {"charts/episodic_return": score, "charts/episodic_length": length})
             self.returns, self.longest = [*self.returns[-9:], score], max(self.longest, length)
             self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
         if self.step % args.log_frequency < steps or self.finished():
@@ -1003,42 +916,27 @@ class Run:
         due = args.eval_frequency and self.step // args.eval_frequency > self.evaluated // args.eval_frequency
         if due and args.eval_episodes:
             self.write("evaluations", self.step, {"eval/eval_mean": self.judge()["eval_mean"]})
-            self.clock, self.evaluated = time.perf_counter(), self.step
-            self.marks.clear()
+            self.clock, self.evaluated = time.perf_counter() - self.seconds, self.step  # evaluation is off the clock
         if self.step % args.checkpoint_frequency < steps or self.finished():
             self.checkpoint()
-
-    def judge(self) -> dict[str, Any]:
-        scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
-        best = load(self.dir / "best.pt")["eval_mean"] if (self.dir / "best.pt").exists() else -np.inf
-        if self.args.eval_frequency and scores["eval_mean"] >= best:
-            self.checkpoint("best.pt", eval_mean=scores["eval_mean"])
-        return scores
+        self.stop_if_signalled()
 
     def log(self, schedules: dict[str, Any]) -> None:
         self.check_finite()
-        speed = (self.step - self.logged) / (sum(self.spent.values()) or np.nan)  # a coarse clock may not have moved
-        if self.marks:
-            self.spent.clear()
-            for (_, start), (phase, end) in pairwise(self.marks):
-                self.spent[phase] += start.elapsed_time(end)
-            self.marks.clear()
+        speed = (self.step - self.logged[0]) / (self.seconds - self.logged[1] or np.nan)  # a clock may be coarse
         charts = {"updates": self.updates, "SPS": speed} | schedules
         scalars = {f"charts/{name}": x.item() if isinstance(x, Tensor) else x for name, x in charts.items()}
         scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
-        spent = sum(self.spent.values()) or np.nan
-        scalars |= {f"time/{x}_share": self.spent[x] / spent for x in ("env", "act", "learn")}
         self.write("progress", self.step, scalars)
         if self.bar.disable and self.returns:  # there is no terminal for the bar
             print(f"step {self.step}, {speed:.0f} steps/s, return {np.mean(self.returns):.1f}", flush=True)
-        self.totals, self.counts, self.spent = (defaultdict(int) for _ in range(3))
-        self.logged = self.step
+        self.totals, self.counts, self.logged = defaultdict(int), Counter(), (self.step, self.seconds)
 
     def write(self, table: str, step: int, scalars: dict[str, float]) -> None:
         row = {"step": step, "seconds": round(self.seconds, 3)}
         for tag, value in scalars.items():
             self.board.add_scalar(tag, value, step)
-            row[re.sub(r"^\w+/(episodic_)?", "", tag)] = value
+            row[tag.partition("/")[2].removeprefix("episodic_")] = value
         if row.keys() - self.columns[table]:
             self.rewrite(table, list(row))
         with (self.dir / f"{table}.csv").open("a") as file:
@@ -1054,17 +952,23 @@ class Run:
             new.writeheader()
             new.writerows(row for row in old if None not in row.values() and float(row["step"] or "nan") <= self.step)
 
+    def judge(self) -> dict[str, Any]:
+        scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+        best = self.dir / "best.pt"
+        if self.args.eval_frequency and (not best.exists() or scores["eval_mean"] >= load(best)["eval_mean"]):
+            self.checkpoint(best.name, eval_mean=scores["eval_mean"])
+        return scores
+
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
-        if not all(x.isfinite().all() for x in (*losses, *self.agent.online.parameters())):
+        if not all(x.isfinite().all() for x in (*losses, *networks_of(self.agent).parameters())):
             raise UsageError(f"the loss is not finite by step {self.step}; check the task, or lower --learning-rate")
 
     def checkpoint(self, name: str = "checkpoint.pt", **notes: Any) -> None:
         self.check_finite()
-        counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
-        counters |= {"evaluated": self.evaluated, "refill_step": self.refill_step, "longest": self.longest}
         state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
-        state["counters"] = counters | {"id": self.id, "seconds": self.seconds, "returns": self.returns}
+        counters = ("id", "planned", "step", "updates", "evaluated", "seconds", "longest", "returns")
+        state["counters"] = {name: getattr(self, name) for name in counters}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
         with atomic(self.dir / name, "wb") as file:
             torch.save(FORMAT | state | notes, file)
@@ -1084,27 +988,20 @@ class Run:
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
-        replay = {}
         if (path := self.dir / "replay.pt").exists():
             replay = load(path, replay=True)
             if replay["id"] != self.id or replay["step"] > self.step:
                 raise UsageError(f"{path} is from another run; move it away")
             self.buffer.load_state_dict(replay)
-        if replay.get("step") != self.step:
-            self.refill_step = self.step
-            if not self.finished():
-                print(f"No saved replay of step {self.step}: learning waits for fresh steps.")
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
-        result = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
-        scores: dict[str, Any] = {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
-        if self.args.eval_episodes:
-            scores |= self.judge()
+        result: dict[str, Any] = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
+        result |= self.judge() if self.args.eval_episodes else {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
         with atomic(self.dir / "result.json", "w") as file:
-            print(json.dumps(result | scores, indent=2), file=file)
+            print(json.dumps(result, indent=2), file=file)
         (self.dir / "replay.pt").unlink(missing_ok=True)
-        return result | scores
+        return result
 
 
 @contextmanager
@@ -1126,8 +1023,7 @@ def load(path: Path, replay: bool = False) -> dict[str, Any]:
     if algorithm != Args.algorithm or version > FORMAT["format_version"]:
         raise UsageError(f"{path} is from {algorithm}, in format {version}; open it with the script that wrote it")
     if version < FORMAT["format_version"]:
-        folder = shlex.quote(str(path.parent))
-        raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {folder}")
+        raise UsageError(f"{path} is too old; run: python benchmark_scripts/migrate.py {shlex.quote(str(path.parent))}")
     if not replay and "agent" not in state:
         raise UsageError(f"{path} holds no agent")
     return state
@@ -1139,6 +1035,9 @@ def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict
     for name, space in saved["spaces"].items():
         if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
             raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
+    own, theirs = agent.state_dict(), saved["agent"]
+    if odd := [name for name in own.keys() ^ theirs.keys() if name in own or isinstance(theirs[name], dict)]:
+        raise UsageError(f"only one of Agent and {path} has {odd}; use the run's script.py, or --init-from")
     agent.load_state_dict(saved["agent"])
     return saved
 
@@ -1149,9 +1048,10 @@ def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> 
 
 
 def init_from(agent: Agent, path: Path) -> None:
-    """Give `agent` each layer of a saved one that has the same name and shapes. The optimiser stays fresh."""
-    saved = load(path)
-    own, theirs = tensors_of(agent.state_dict()), tensors_of(saved["agent"])
+    """Give `agent` each layer of a saved one that has the same name and shapes. The optimisers stay fresh."""
+    saved, parts = load(path), [name for name, part in vars(agent).items() if isinstance(part, nn.Module)]
+    own = {f"{part}.{name}": x for part in parts for name, x in agent.state_dict()[part].items()}
+    theirs = {f"{part}.{name}": x for part in parts for name, x in saved["agent"].get(part, {}).items()}
     del theirs["online.log_alpha"]  # the temperature follows the new run's flags
     layer = {name: re.sub(r"\.(weight\w*|bias\w*|count|mean|variance)$", "", name) for name in own | theirs}
     fresh = {layer[name] for name in own if name not in theirs or theirs[name].shape != own[name].shape}
@@ -1163,28 +1063,15 @@ def init_from(agent: Agent, path: Path) -> None:
         print(f"--init-from {title}: {', '.join(names) or 'nothing'}")
 
 
-def tensors_of(state: dict[str, Any]) -> dict[str, Tensor]:
-    parts = state.keys() & {"online", "target", "normalizer"}
-    return {f"{part}.{name}": x for part in parts for name, x in state[part].items()}
-
-
-def load_policy(run_dir: str | Path) -> Policy:
-    """The agent of a run folder, or of its best.pt, on the CPU. It opens the task once, to learn its spaces."""
-    args = parse_args([f"--evaluate={run_dir}"])
-    envs = Environments(args)
-    agent = Agent(args, envs.parts, envs.num_actions, torch.device("cpu"))
-    load_agent(args, envs, agent, Path(run_dir))
-    return Policy(agent, envs)
-
-
-@dataclass
 class Policy:
-    """Plays one environment: call it with each observation, and the reward that came too, for the likeliest action."""
+    """The agent of a run folder, or of its best.pt, on the CPU. Call it with an observation for its best action."""
 
-    agent: Agent
-    envs: Environments
-
-    def __post_init__(self) -> None:
+    def __init__(self, run_dir: str | Path):
+        args = parse_args([f"--evaluate={run_dir}"])
+        self.envs = envs = Environments(args)
+        self.agent = Agent(args, envs.parts, envs.num_actions, torch.device("cpu"))
+        load_agent(args, envs, self.agent, Path(run_dir))
+        networks_of(self.agent).eval()
         self.reset()
 
     def reset(self) -> None:
@@ -1192,10 +1079,13 @@ class Policy:
         self.play, self.action = self.agent.policy(), np.array([-1])
 
     def __call__(self, observation: Any, action_mask: Any = None, *, reward: float | None = None) -> Any:
-        """Without `reward`, the memory gets the usual reward of a step in training."""
-        reward = float(np.median(self.agent.rewards or [0])) if reward is None else reward
-        rewards = np.where(self.action < 0, 0, np.ravel(reward))
-        self.action = self.play(self.envs.encode(observation, action_mask, self.action, rewards))
+        """`reward` came with the observation. Without it, the memory gets the usual reward of a step in training."""
+        if self.envs.masked and action_mask is None:
+            raise UsageError("this task has action masks: call policy(observation, action_mask)")
+        obs = tree_map_only(np.ndarray, lambda x: x[None], conform(self.envs.space, observation))
+        legal = [] if action_mask is None else [legal_actions(self.envs.actions, action_mask)]
+        paid = np.ravel(np.median(self.agent.rewards or [0]) if reward is None else reward)
+        self.action = self.play(self.envs.rows(obs, self.action, np.where(self.action < 0, 0, paid), legal))
         return int(self.action[0] + self.envs.actions.start)
 
 
@@ -1210,6 +1100,7 @@ def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
 
 FORMAT: dict[str, Any] = {"algorithm": Args.algorithm, "format_version": 2}
 SOURCE, CORES = Path(__file__).read_bytes(), torch.get_num_threads()
+load_policy = Policy
 Spec = tyro.constructors.PrimitiveConstructorSpec
 Size = Annotated[int, number(int, "a whole number above 0", lambda x: x > 0)]
 Count = Annotated[int, number(int, "a whole number, 0 or more", lambda x: x >= 0)]
@@ -1230,14 +1121,13 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if "" in (folders := [args.run_dir, args.resume, args.evaluate]) or folders.count(None) < 2:
         raise UsageError("give only one of --run-dir, --resume and --evaluate, and name a folder")
     if not (folder := args.resume or args.evaluate):
-        by_task = Args.by_task.get((args.preset, args.env_id), {})
+        by_task = BY_TASK.get((args.preset, args.env_id), {})
         return tyro.cli(Args, args=argv, default=replace(PRESETS[args.preset], **by_task))
     if args.resume and Path(folder).is_file():
         raise UsageError("--resume takes a run's folder; --init-from starts a new run from a file")
     settings = load(Path(folder))["settings"] | {"run_dir": None, "resume": None}
     if unknown := settings.keys() - asdict(args):
-        script = Path(folder).with_name("script.py") if Path(folder).is_file() else Path(folder, "script.py")
-        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {script}")
+        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open {folder} with the run's script.py")
     if args.evaluate:
         settings |= {"device": "auto", "cuda_graphs": False, "capture_video": False}
         settings["eval_episodes"] = settings["eval_episodes"] or Args.eval_episodes

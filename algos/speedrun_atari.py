@@ -24,21 +24,18 @@ import ctypes
 import json
 import math
 import os
-import platform
 import random
 import re
 import shlex
 import signal
 import sys
 import time
-import uuid
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib import import_module, util
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
@@ -50,7 +47,7 @@ import torch
 import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -93,7 +90,7 @@ class Args:
     eval_episodes: Free[Count] = 20  # episodes per evaluation; 0 skips it
     eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
     eval_epsilon: Free[Share] = 0.001  # probability of a random action in evaluation
-    capture_video: Free[bool] = False  # play evaluation episodes one by one, and film them to videos/
+    capture_video: Free[bool] = False  # film each evaluation episode to videos/
     checkpoint_frequency: Free[Size] = 100_000  # steps between checkpoints
     log_frequency: Free[Size] = 5_000  # steps between rows of the log
     track: Free[bool] = False  # mirror the log to Weights & Biases
@@ -107,36 +104,34 @@ class Args:
 
 # ---- Training ----
 def train(args: Args) -> dict[str, Any]:
-    """Train, resume or evaluate, as `args` says, and return the result."""
-    envs, machine = Environments(args), set_up(args, atari=True)
-    torch.set_num_threads(math.ceil(torch.get_num_threads() / 2))  # leaves cores free for the emulators
-    agent = Agent(machine, envs.num_actions, torch.device(machine.device))
+    """Train a new agent, or continue or evaluate a saved one, and return the result."""
+    envs = Environments(args)
+    agent = make_agent(args, envs)
     if args.evaluate:
         return evaluate_saved(args, envs, agent, Path(args.evaluate))
     buffer = PrioritizedReplay(args, (4, 64, 64), torch.uint8, agent.device)
+    update = graphed(partial(learn, args, agent, buffer), agent, buffer.device)
+    warm_up = max(args.learning_starts, args.n_step * args.num_envs)
 
-    with ExitStack() as exits:
-        run = Run(args, envs, agent, buffer, exits)
-        obs, update = torch.from_numpy(envs.obs), with_graphs(learn, agent, buffer)
+    with Run(args, envs, agent, buffer, warm_up) as run:
         while not run.finished():
             epsilon, learning_rate = epsilon_at(args, run.step), learning_rate_at(args, run.step)
-            envs.send(epsilon_greedy(agent, obs, epsilon, run.rng))
-            run.lap("act")
+            envs.send(epsilon_greedy(agent, envs.obs, epsilon, run.rng))
 
-            for step in steps_due(args, run, ready=len(buffer) >= args.n_step * args.num_envs):  # while emulators run
-                if step % args.train_frequency == 0:
-                    agent.optimizer.param_groups[0]["lr"].fill_(learning_rate_at(args, min(step, run.step)))
+            # Learn while the emulators run. No period depends on E.
+            steps = run.next_steps()
+            for step in steps:
+                if step > warm_up and step % args.train_frequency == 0:
                     if run.updates == 0:
                         agent.center(buffer.sample(1024, 1, args.gamma).next_obs)
+                    agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
                     run.record_update(update())
-            run.lap("learn")
 
             has_lives = envs.lives > 0  # the end of a game without lives, such as Pong, is no loss
             transition, episodes = envs.recv()
             penalty = np.float32(args.life_penalty) * (has_lives & transition.terminated)
-            obs = buffer.add(transition._replace(reward=transition.reward - penalty), envs.obs)
-            run.step += args.num_envs
-            run.lap("env")
+            buffer.add(transition._replace(reward=transition.reward - penalty))
+            run.step += len(steps)
             run.record_step(episodes, epsilon=epsilon, learning_rate=learning_rate)  # logs, evaluates and saves
         return run.finish()
 
@@ -149,49 +144,6 @@ def learn(args: Args, agent: Agent, buffer: PrioritizedReplay) -> dict[str, Tens
     return metrics
 
 
-def steps_due(args: Args, run: Run, ready: bool) -> Iterator[int]:
-    """Each step that is owed its learning, up to those under way. They come singly, so that no period depends on E.
-
-    They wait until the buffer is `ready` and, after a resume without it, has warmed up again or the run is ending.
-    """
-    end = run.step + args.num_envs
-    if ready and end >= min(run.refill_step + args.learning_starts, args.total_timesteps):
-        for step in range(max(run.learned, args.learning_starts) + 1, end + 1):
-            run.stop_if_signalled()
-            yield step
-            run.learned = step
-
-
-def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, stop: Callable = lambda: None) -> dict:
-    """The true scores of whole episodes, in fresh environments. The emulator ends each, however long the `longest`."""
-    count = 1 if args.capture_video else max(1, min(5, args.eval_episodes))  # few, as all run until the last game ends
-    quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
-    envs, seeds = Environments(args, evaluation=True), env_seeds(args.seed, 0, count, evaluation=True)
-    rng, returns = np.random.default_rng(seeds), list[float]()
-    bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
-    with envs.start(seeds), bar, ExitStack() as film:
-        while quota.any():
-            stop()
-            bar.update(len(returns) - bar.n)  # with miniters=0, its clock runs between the ends of episodes too
-            if args.capture_video:
-                if envs.lengths[0] == 0:
-                    film.close()
-                    (path := folder / f"videos/step{step}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
-                    video = film.enter_context(import_module("imageio.v2").get_writer(path, fps=30, macro_block_size=2))
-                video.append_data(envs.picture)
-            envs.send(epsilon_greedy(agent, envs.obs, args.eval_epsilon, rng))
-            for i, score, _ in envs.recv()[1]:
-                if quota[i] > 0:
-                    quota[i] -= 1
-                    returns.append(score)
-    return {"steps": step, "eval_returns": returns, "eval_mean": float(np.mean(returns)) if returns else None}
-
-
-def epsilon_greedy(agent: Agent, obs: np.ndarray | Tensor, epsilon: float, rng: np.random.Generator) -> np.ndarray:
-    greedy = agent.act(torch.as_tensor(obs, device=agent.device)).cpu().numpy()
-    return np.where(rng.random(len(obs)) < epsilon, rng.integers(agent.num_actions, size=len(obs)), greedy)
-
-
 def epsilon_at(args: Args, step: int) -> float:
     left = max(0.0, 1 - step / args.exploration_steps)
     return 1.0 if step < args.learning_starts else args.end_e + (1 - args.end_e) * left
@@ -199,6 +151,11 @@ def epsilon_at(args: Args, step: int) -> float:
 
 def learning_rate_at(args: Args, step: int) -> float:
     return args.learning_rate * (1 - step / args.total_timesteps)
+
+
+def epsilon_greedy(agent: Agent, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:
+    greedy = agent.act(torch.as_tensor(obs, device=agent.device)).cpu().numpy()
+    return np.where(rng.random(len(obs)) < epsilon, rng.integers(agent.num_actions, size=len(obs)), greedy)
 
 
 # ---- Agent, losses and networks ----
@@ -211,15 +168,15 @@ class Batch(NamedTuple):
 
 
 class Agent:
-    """The networks and their optimisers. `act`, `loss` and `update` neither read from the device nor upload to it."""
+    """The networks and their optimisers. Every module, optimiser and tensor that is set here is saved with the run."""
 
     def __init__(self, args: Args, num_actions: int, device: torch.device):
         self.args, self.num_actions, self.device = args, num_actions, device
         self.online = QNetwork(args, num_actions).to(device)
         self.target = copy.deepcopy(self.online).requires_grad_(False)  # the moving average
         body = [*self.online.convs.parameters(), *self.online.hidden.parameters()]
-        self.momenta = {weight: torch.zeros_like(weight) for weight in body if weight.ndim > 1}  # Muon's
-        rest = [weight for weight in self.online.parameters() if weight not in self.momenta]
+        self.momenta = Muon([weight for weight in body if weight.ndim > 1], args.weight_decay)
+        rest = [weight for weight in self.online.parameters() if weight not in set(self.momenta.weights)]
         lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
         self.optimizer = torch.optim.Adam(rest, lr, betas=(0.9, 0.99), fused=True, capturable=args.cuda_graphs)
         if args.compile:
@@ -245,10 +202,8 @@ class Agent:
         self.online.zero_grad()
         loss.backward()
         self.optimizer.step()
+        self.momenta.step(self.optimizer.param_groups[0]["lr"])
         with torch.no_grad():
-            lr = self.optimizer.param_groups[0]["lr"]
-            for weight, momentum in self.momenta.items():
-                weight.sub_(lr * (muon(weight.grad, momentum) + self.args.weight_decay * weight))
             for average, weight in zip(self.target.parameters(), self.online.parameters(), strict=True):
                 average.lerp_(weight, self.args.tau)
         return {"td_loss": loss.detach()} | metrics
@@ -260,15 +215,16 @@ class Agent:
             network.mean_frame.copy_(torch.where(brought.any(), brought, mean))
 
     def state_dict(self) -> dict[str, Any]:
-        networks = {"online": self.online.state_dict(), "target": self.target.state_dict()}
-        return networks | {"optimizer": self.optimizer.state_dict(), "momenta": list(self.momenta.values())}
+        return {name: x.detach() if isinstance(x, Tensor) else x.state_dict() for name, x in parts_of(self).items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.online.load_state_dict(state["online"])
-        self.target.load_state_dict(state["target"])
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
-        for momentum, saved in zip(self.momenta.values(), state["momenta"], strict=True):
-            momentum.copy_(saved)
+        for name, part in parts_of(self).items():
+            if isinstance(part, Tensor):
+                part.data = state[name].to(part.device)
+            elif isinstance(part, torch.optim.Optimizer):  # its settings belong to this run and this device
+                part.load_state_dict(part.state_dict() | {"state": state[name]["state"]})
+            else:
+                part.load_state_dict(state[name])
 
 
 def of_action(values: Tensor, action: Tensor) -> Tensor:
@@ -296,11 +252,28 @@ def mean_value(logits: Tensor) -> Tensor:
     return logits.softmax(-1) @ (centers.sinh() / inflation)
 
 
-def muon(grad: Any, momentum: Tensor) -> Tensor:
-    """A step's direction: Nesterov momentum, with its singular values pushed towards 1.
+class Muon:
+    """torch.optim.Muon takes no convolutions, and works in bf16, which many CPUs lack."""
 
-    torch.optim.Muon takes no convolutions, and works in bf16, which many CPUs lack.
-    """
+    def __init__(self, weights: list[nn.Parameter], weight_decay: float):
+        self.weights, self.weight_decay = weights, weight_decay
+        self.momenta = [torch.zeros_like(weight) for weight in weights]
+
+    @torch.no_grad()
+    def step(self, lr: Tensor) -> None:
+        for weight, momentum in zip(self.weights, self.momenta, strict=True):
+            weight.sub_(lr * (muon(weight.grad, momentum) + self.weight_decay * weight))
+
+    def state_dict(self) -> list[Tensor]:
+        return self.momenta
+
+    def load_state_dict(self, state: list[Tensor]) -> None:
+        for momentum, saved in zip(self.momenta, state, strict=True):
+            momentum.copy_(saved)
+
+
+def muon(grad: Any, momentum: Tensor) -> Tensor:
+    """A step's direction: Nesterov momentum, with its singular values pushed towards 1."""
     momentum.lerp_(grad, 0.1)
     x = grad.lerp(momentum, 0.9).flatten(1)
     x = x / (x.norm() + 1e-12)
@@ -366,29 +339,25 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return len(self.oldest_frame) * self.num_envs
 
-    def number_frames(self, count: int) -> np.ndarray:
-        self.frames_added += count
-        return np.arange(self.frames_added - count, self.frames_added) + 1
+    def add_frames(self, frames: np.ndarray) -> np.ndarray:
+        earlier, ring = self.frames_added + np.arange(len(frames)), self.data["frames"]
+        ring[1 + earlier % self.capacity] = torch.as_tensor(frames, dtype=ring.dtype, device=self.device)
+        self.frames_added += len(frames)
+        return 1 + earlier
 
-    def add(self, t: Transition, obs: np.ndarray) -> Tensor:
-        """Store a step. `obs`, the next observation to act on, shares its upload and comes back as a tensor."""
-        new = self.stacks[:, -1] == 0
-        self.stacks[new, -1] = self.number_frames(int(new.sum()))
-        numbers = np.column_stack([self.stacks, self.number_frames(self.num_envs)])  # [E, K + 1]
+    def add(self, t: Transition) -> None:
+        if (new := self.stacks[:, -1] == 0).any():  # an episode's first frame
+            self.stacks[new, -1] = self.add_frames(t.obs[new, -1])
+        numbers = np.column_stack([self.stacks, self.add_frames(t.next_obs[:, -1])])  # [E, K + 1]
         self.stacks = np.where(t.reset[:, None], 0, numbers[:, 1:])
-        slots = np.where(numbers > 0, 1 + (numbers - 1) % self.capacity, 0)
-        columns = {name: x for name, x in t._asdict().items() if name in self.data} | {"slots": slots}
-        frames = np.stack([t.obs[:, -1], t.next_obs[:, -1]], 1)  # the first is new only at the start of an episode
-        sent = upload(columns | {"frames": frames, "obs": obs}, self.device)
-        self.data["frames"][sent["slots"][:, -2:]] = sent["frames"]
-        row, self.rows_added = self.rows_added % self.size, self.rows_added + self.num_envs
-        for name in columns:
-            self.data[name][row : row + self.num_envs] = sent[name]
+        columns = t._asdict() | {"slots": np.where(numbers > 0, 1 + (numbers - 1) % self.capacity, 0)}
+        for name in columns.keys() & self.data.keys():
+            self.data[name][self.rows_added % self.size :][: self.num_envs] = torch.as_tensor(columns[name])
+        self.rows_added += self.num_envs
         self.oldest_frame.append(int(numbers[numbers > 0].min()))
         while self.oldest_frame[0] <= self.frames_added - self.capacity:  # an episode takes one frame more than steps
             self.oldest_frame.popleft()
         self.recount()
-        return sent["obs"]
 
     def recount(self) -> None:
         self.start.fill_(self.rows_added - len(self))
@@ -435,10 +404,10 @@ class PrioritizedReplay(ReplayBuffer):
         super().__init__(args, obs_shape, dtype, device)
         self.priority = self.data["priority"] = torch.ones(self.size, device=self.device)
 
-    def add(self, t: Transition, obs: np.ndarray) -> Tensor:
+    def add(self, t: Transition) -> None:
         row = self.rows_added % self.size
         self.priority[row : row + self.num_envs].fill_(1)  # as if its error were a whole reward
-        return super().add(t, obs)
+        super().add(t)
 
     def draw(self, batch_size: int, n_step: int) -> Tensor:
         """Indices for `gather`."""
@@ -474,9 +443,10 @@ class Environments:
         env.close()
         kwargs = env.spec.kwargs
         known = {"game", "frameskip", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
-        if "game" not in kwargs or kwargs.get("frameskip", 4) not in (1, 4):
+        if not isinstance(env.unwrapped, ale_py.AtariEnv) or kwargs.get("frameskip", 4) not in (1, 4):
             raise UsageError("this script needs Atari with a frame skip of 4, as in PongNoFrameskip-v4 or ALE/Pong-v5")
-        if kwargs.keys() - known or env.spec.max_episode_steps or env.spec.additional_wrappers:
+        plain = str(env).startswith("<OrderEnforcing<PassiveEnvChecker<AtariEnv<")
+        if not plain or "game" not in kwargs or kwargs.keys() - known:  # the C++ threads would leave the rest out
             raise UsageError(f"this script takes no wrappers, and only the settings {sorted(known)}")
         if args.capture_video and not all(map(util.find_spec, ["imageio", "imageio_ffmpeg"])):
             raise UsageError("--capture-video needs `pip install imageio[ffmpeg]`")
@@ -494,9 +464,9 @@ class Environments:
         options = self.rules | {"num_envs": count, "num_threads": self.threads, "autoreset_mode": same_step}
         options |= {"reward_clipping": False, "use_fire_reset": False}  # `recv` and `send` do these properly
         self.vector: Any = ale_py.AtariVectorEnv(**options, img_height=64, img_width=64)
-        if self.filming:  # these emulators cannot render, so a twin plays the same game in full size and colour
-            self.twin: Any = ale_py.AtariVectorEnv(**options, img_height=210, img_width=160, grayscale=False)
-            self.picture: np.ndarray = self.twin.reset(seed=seeds)[0][0, -1]
+        if self.filming:  # these emulators cannot render, so twins play the same games in full size and colour
+            self.twins = ale_py.AtariVectorEnv(**options, img_height=210, img_width=160, grayscale=False)
+            self.pictures = self.twins.reset(seed=seeds)[0]
         self.obs, info = self.vector.reset(seed=seeds)
         self.lives, self.must_fire = info["lives"], np.full(count, self.presses)  # for this many more steps
         self.scores, self.lengths = np.zeros(count), np.zeros(count, int)
@@ -507,7 +477,7 @@ class Environments:
         self.action = np.where(self.must_fire, 1, np.arange(self.num_actions)[action])
         self.vector.send(self.action)
         if self.filming:
-            self.picture = self.twin.step(self.action)[0][0, -1]
+            self.pictures = self.twins.step(self.action)[0]
 
     def recv(self) -> tuple[Transition, list[tuple[int, float, int]]]:
         """Finish the step. Also returns (environment, true score, length) for each whole episode that ended."""
@@ -525,38 +495,68 @@ class Environments:
         return Transition(previous, self.action, reward, next_obs, terminated, truncated, reset), episodes
 
 
+# ---- Run support: evaluation, the machine, the run folder and the command line. No algorithm lies below. ----
+class UsageError(Exception):
+    """A mistake that the user can mend: `main` prints it as one line."""
+
+
+def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, stop: Callable = lambda: None) -> dict:
+    """The true scores of whole episodes, in fresh environments. The emulator ends each, however long the `longest`."""
+    count = max(1, min(5, args.eval_episodes))  # few, as all run until the last game ends
+    quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
+    envs, seeds = Environments(args, evaluation=True), env_seeds(args.seed, 0, count, evaluation=True)
+    rng, returns, film = np.random.default_rng(seeds), list[float](), defaultdict[int, Any](ExitStack)
+    bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
+    with envs.start(seeds), bar, ExitStack() as exits:
+        for module in networks_of(agent).modules():  # each goes back to its own mode
+            exits.callback(setattr, module, "training", module.training)
+        networks_of(agent).eval()
+        while quota.any():
+            stop()
+            bar.update(len(returns) - bar.n)  # with miniters=0, its clock runs between the ends of episodes too
+            for i in np.flatnonzero(quota).tolist() if args.capture_video else []:
+                if envs.lengths[i] == 0:
+                    film[i].close()
+                    (path := folder / f"videos/step{step}-{i}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
+                    film[i] = exits.enter_context(import_module("imageio").get_writer(path, fps=30, macro_block_size=2))
+                film[i].append_data(envs.pictures[i, -1])
+            envs.send(epsilon_greedy(agent, envs.obs, args.eval_epsilon, rng))
+            for i, score, _ in envs.recv()[1]:
+                if quota[i] > 0:
+                    quota[i] -= 1
+                    returns.append(score)
+    mean = float(np.mean(returns)) if returns else None
+    return {"steps": step, "eval_returns": returns, "eval_mean": mean, "eval_cut": 0}
+
+
 def env_seeds(seed: int, step: int, count: int, evaluation: bool = False) -> np.ndarray:
     """Hashed rather than seed + i, so that neighbouring runs, resumes and evaluations share no environment."""
     return np.random.default_rng([seed, step, evaluation]).integers(2**31, size=count, dtype=np.int32)
 
 
-# ---- Run support: the machine, the run folder and the command line. No algorithm lies below. ----
-class UsageError(Exception):
-    """A mistake that the user can mend: `main` prints it as one line."""
-
-
-def set_up(args: Args, atari: bool) -> Args:
-    """Seed the generators, tune the CPU, and return `args` with what each `auto` means on this machine."""
-    device = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
-    bf16 = atari and device == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
-    precision = ("bf16" if bf16 else "fp32") if args.precision == "auto" else args.precision
+def make_agent(args: Args, envs: Environments) -> Agent:
+    """Seed the generators, tune the machine, and give the agent what each `auto` means on it."""
+    name = ("cuda" if torch.cuda.is_available() else "cpu") if args.device == "auto" else args.device
     try:
-        torch.ones(1, device=device).item()
+        torch.ones(1, device=name).item()
     except (RuntimeError, AssertionError) as error:
-        reason = re.split(r"\. |\n", str(error))[0]
-        raise UsageError(f"PyTorch cannot use {device} ({reason}); try --device cpu") from error
-    if device.startswith("cuda"):
-        torch.cuda.set_stream(torch.cuda.Stream(device))  # the default stream cannot be captured
+        raise UsageError(f"PyTorch cannot use {name} ({error!s:.100}); try --device cpu") from error
+    if name.startswith("cuda"):
+        torch.cuda.set_stream(torch.cuda.Stream(name))  # the default stream cannot be captured
     elif args.cuda_graphs:
         raise UsageError("no CUDA device is in use; give --no-cuda-graphs")
+    bf16 = name == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    precision = ("bf16" if bf16 else "fp32") if args.precision == "auto" else args.precision
     torch.set_num_threads(CORES if args.threads == "auto" else args.threads)
     torch.set_flush_denormal(True)  # Adam's moments for dead units decay to denormals, which slow its step tenfold
-    if platform.libc_ver()[0] == "glibc":  # keep freed memory, or every update faults its large tensors in afresh
-        ctypes.CDLL(None).mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
-        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(-1, 2**28)  # M_TRIM_THRESHOLD. Keep freed memory, or every update faults its large tensors in afresh
+        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
-    return replace(args, device=device, precision=precision, threads=torch.get_num_threads())
+    args = replace(args, device=name, precision=precision, threads=torch.get_num_threads())
+    torch.set_num_threads(math.ceil(torch.get_num_threads() / 2))  # leaves cores free for the emulators
+    return Agent(args, envs.num_actions, torch.device(name))
 
 
 def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
@@ -567,103 +567,92 @@ def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
     return torch.device("cpu")
 
 
-def upload(arrays: dict[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
-    """To a GPU, all go in one copy from pinned memory, which does not wait for it."""
-    names = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # so that each is aligned in the block
-    tensors = {name: torch.from_numpy(arrays[name]) for name in names}
-    if device.type == "cpu":
-        return tensors
-    sizes = [x.nbytes for x in tensors.values()]
-    block = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=True)
-    np.concatenate([arrays[name].ravel().view(np.uint8) for name in names], out=block.numpy())
-    parts = block.to(device, non_blocking=True).split(sizes)
-    return {name: part.view(x.dtype).view(x.shape) for (name, x), part in zip(tensors.items(), parts, strict=True)}
-
-
-def with_graphs(learn: Callable, agent: Any, buffer: Any) -> Callable:
-    """With --cuda-graphs, capture acting and `learn`. If the buffer is in main memory, only the update can be."""
-    learn = partial(learn, agent.args, agent, buffer)
-    if agent.args.cuda_graphs:
-        torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
-        agent.act = graphed(agent.act)
-        if buffer.device.type == "cuda":
-            return graphed(learn)
-        agent.update = graphed(agent.update)
-    return learn
-
-
-def graphed(function: Callable) -> Callable:
-    """After three plain calls with the same shapes and Python values, the GPU replays their work without Python."""
-    calls, graphs, pool = defaultdict[str, int](int), {}, torch.cuda.graph_pool_handle()
+def graphed(function: Callable, agent: Agent, device: torch.device) -> Callable:
+    """With --cuda-graphs and its data on the GPU, a function's work is replayed without Python from its fourth call."""
+    if not agent.args.cuda_graphs or device != agent.device:
+        return function
+    calls, graphs, pool, networks = Counter[str](), {}, torch.cuda.graph_pool_handle(), networks_of(agent)
+    torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
 
     def replay(*inputs: Any) -> Any:
-        key = repr(tree_map_only(Tensor, Tensor.size, inputs))
-        calls[key] += 1
-        if calls[key] <= 3:
+        key = repr((tree_map_only(Tensor, Tensor.size, inputs), [x.training for x in networks.children()]))
+        calls[key] += 1  # other shapes, values or modes get another graph
+        if calls[key] <= 3 or torch.cuda.is_current_stream_capturing():  # a part of a larger one needs none
             return function(*tree_map_only(Tensor, torch.clone, inputs))  # the layout that the capture will get
         if key not in graphs:
             fixed = tree_map_only(Tensor, torch.clone, inputs)
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, torch.cuda.current_stream()):
                 graphs[key] = graph, fixed, function(*fixed)
         graph, fixed, result = graphs[key]
-        for old, new in zip(tree_leaves(fixed), tree_leaves(inputs), strict=True):
-            if isinstance(old, Tensor):
-                old.copy_(new)
+        tree_map(lambda old, new: old.copy_(new) if isinstance(old, Tensor) else None, fixed, inputs)
         graph.replay()
         return tree_map_only(Tensor, torch.clone, result)
 
     return replay
 
 
-class Run:
-    """The run folder, the counters, the clock and the stop signals. If `exits` closes early, it saves everything."""
+def parts_of(agent: Agent) -> dict[str, Any]:
+    """The modules, optimisers and tensors that are set on `agent`, alone or in lists and dicts."""
+    found = {name + keystr(path): x for name, part in vars(agent).items() for path, x in tree_leaves_with_path(part)}
+    return {name: x for name, x in found.items() if isinstance(x, Tensor) or hasattr(x, "state_dict")}
 
-    def __init__(self, args: Args, envs: Environments, agent: Agent, buffer: Any, exits: ExitStack):
+
+def networks_of(agent: Agent) -> nn.Module:
+    return nn.ModuleList(x for x in parts_of(agent).values() if isinstance(x, nn.Module))
+
+
+class Run(ExitStack):
+    """The run folder, the counters and the stop signals. If its `with` block is left early, it saves everything."""
+
+    def __init__(self, args: Args, envs: Environments, agent: Any, buffer: Any, warm_up: int):
+        super().__init__()
         name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}")
         self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
         self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
-        self.id, self.planned, self.seconds = uuid.uuid4().hex, args.total_timesteps, 0.0
-        self.step = self.updates = self.longest = 0  # `longest` is an episode's length
-        self.learned = self.evaluated = self.refill_step = 0  # the last step learnt from, evaluated, and not stored
+        self.id, self.planned, self.seconds = os.urandom(16).hex(), args.total_timesteps, 0.0
+        self.step = self.updates = self.evaluated = self.longest = 0  # `longest` is an episode's length
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
-        self.totals, self.counts, self.spent = (defaultdict[str, Any](int) for _ in range(3))  # since the last log row
-        self.marks = deque[tuple[str, Any]](maxlen=30_000)
-        if args.track and not util.find_spec("wandb"):
-            raise UsageError("--track needs `pip install wandb`")
-        lock = filelock.FileLock(self.dir / ".lock", blocking=False)
-        if args.resume:
-            exits.enter_context(lock)
-            self.restore()
-        elif args.init_from is not None:
-            init_from(agent, Path(args.init_from))
-        exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
-        self.open_folder(lock, exits)
-        hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
-        with suppress(ValueError):  # only the main thread can have handlers
-            for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
-                exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
-        exits.push(self.suspend)
-        self.clock = time.perf_counter()
-        self.began = self.reported = self.logged = self.step
+        self.totals, self.counts = defaultdict[str, Any](int), Counter[str]()  # of metrics since the last log row
+        with ExitStack() as exits:
+            lock = filelock.FileLock(self.dir / ".lock", blocking=False)
+            if args.resume:
+                exits.enter_context(lock)
+                self.restore()
+            elif args.init_from is not None:
+                init_from(agent, Path(args.init_from))
+            exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
+            self.open_folder(lock, exits)
+            hangup = os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # nohup ignores it
+            with suppress(ValueError):  # only the main thread can have handlers
+                for number in [signal.SIGINT, signal.SIGTERM] + ([signal.SIGHUP] if hangup else []):
+                    exits.callback(signal.signal, number, signal.signal(number, self.note_signal))
+            exits.push(self.suspend)
+            self.push(exits.pop_all())
+        agent.act, agent.update = graphed(agent.act, agent, agent.device), graphed(agent.update, agent, agent.device)
+        self.began, self.reported, self.refill = self.step, self.step, min(self.step, warm_up)
+        if not self.next_steps() and not self.finished():
+            print(f"No saved replay of step {self.step}: refilling it with {self.refill} steps, off the count.")
+        self.logged, self.clock = (self.step, self.seconds), time.perf_counter() - self.seconds
 
     def open_folder(self, lock: Any, exits: ExitStack) -> None:
-        args, envs, agent, buffer = self.args, self.envs, self.agent, self.buffer
+        args, envs, buffer = self.args, self.envs, self.buffer
         if not args.resume and any(self.dir.glob("[!.]*")):
             raise UsageError(f"{self.dir} is not empty; choose another --run-dir, or continue it with --resume")
+        if args.track and not util.find_spec("wandb"):
+            raise UsageError("--track needs `pip install wandb`")
         exits.enter_context(lock)  # a resume has it already; a new run gets a folder only once its task has started
+        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
         if args.track:
             options = {"project": args.wandb_project_name, "name": str(self.dir), "config": asdict(args)}
             tracked = import_module("wandb").init(id=self.id, resume="allow", sync_tensorboard=True, **options)
             exits.push(lambda _, error, __: tracked.finish(int(isinstance(error, Exception))))  # a stop is no failure
-
-        exits.callback((self.dir / "saving.partial").unlink, missing_ok=True)  # what a failed save leaves
         for table, columns in {"episodes": ["return", "length"], "evaluations": ["eval_mean"], "progress": []}.items():
             try:
                 self.rewrite(table, ["step", "seconds", *columns])
             except (ValueError, KeyError) as error:
                 raise UsageError(f"{self.dir / table}.csv is damaged ({error}); mend it, or move it away") from error
         self.checkpoint()  # on a resume too, which may bring a new length
-        machine = {"device": agent.args.device, "precision": agent.args.precision, "threads": agent.args.threads}
+        machine = {name: getattr(self.agent.args, name) for name in ("device", "precision", "threads")}
         libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
         versions = {name: sys.modules[name].__version__ for name in libraries}
         config = {"settings": asdict(args), "protocol": envs.protocol, "machine": machine, "versions": versions}
@@ -690,32 +679,25 @@ class Run:
         reached = target is not None and len(self.returns) == 10 and sum(self.returns) / 10 >= target
         return reached or self.step >= self.args.total_timesteps
 
-    def lap(self, phase: str) -> None:
-        previous, self.clock = self.clock, time.perf_counter()
-        self.spent[phase] += self.clock - previous
-        self.seconds += self.clock - previous
-        if self.agent.device.type == "cuda":  # the host runs ahead of a GPU, where a phase ends at this mark
-            self.marks.append((phase, torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))))
-
     def record_update(self, metrics: dict[str, Any]) -> None:
         self.updates += 1
         for name, value in metrics.items():  # summed on the device, so that nothing waits for it
             self.totals[name] += torch.as_tensor(value).detach().float().mean()
             self.counts[name] += 1
 
-    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
-        first = self.step - self.args.num_envs + 1  # the step that environment 0 took
-        self.report([(first + i, score, length) for i, score, length in episodes], schedules)
-        self.stop_if_signalled()
+    def next_steps(self) -> range:
+        """The number of each environment's coming step. None counts while a resume refills the replay that it lost."""
+        return range(self.step + 1, self.step + 1 + self.args.num_envs if self.buffer.rows_added >= self.refill else 0)
 
-    def report(self, episodes: list[tuple[int, float, int]], schedules: dict[str, Any]) -> None:
-        """Log, evaluate and save, as far as these have fallen due. An episode is its last step, score and length."""
-        args, steps, self.reported = self.args, self.step - self.reported, self.step
+    def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
+        """Log, evaluate and save, as far as these have fallen due. An episode is its place, score and length."""
+        args, last, steps = self.args, self.reported, self.step - self.reported
+        self.reported, self.seconds = self.step, time.perf_counter() - self.clock
         if self.step == self.began + steps:  # only now is an earlier result out of date
             (self.dir / "result.json").unlink(missing_ok=True)
         self.bar.update(steps)
-        for step, score, length in episodes:
-            self.write("episodes", step, {"charts/episodic_return": score, "charts/episodic_length": length})
+        for i, score, length in episodes if steps else []:
+            self.write("episodes", last + 1 + i, {"charts/episodic_return": score, "charts/episodic_length": length})
             self.returns, self.longest = [*self.returns[-9:], score], max(self.longest, length)
             self.bar.set_postfix_str(f"return {np.mean(self.returns):.1f}", refresh=False)
         if self.step % args.log_frequency < steps or self.finished():
@@ -723,42 +705,27 @@ class Run:
         due = args.eval_frequency and self.step // args.eval_frequency > self.evaluated // args.eval_frequency
         if due and args.eval_episodes:
             self.write("evaluations", self.step, {"eval/eval_mean": self.judge()["eval_mean"]})
-            self.clock, self.evaluated = time.perf_counter(), self.step
-            self.marks.clear()
+            self.clock, self.evaluated = time.perf_counter() - self.seconds, self.step  # evaluation is off the clock
         if self.step % args.checkpoint_frequency < steps or self.finished():
             self.checkpoint()
-
-    def judge(self) -> dict[str, Any]:
-        scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
-        best = load(self.dir / "best.pt")["eval_mean"] if (self.dir / "best.pt").exists() else -np.inf
-        if self.args.eval_frequency and scores["eval_mean"] >= best:
-            self.checkpoint("best.pt", eval_mean=scores["eval_mean"])
-        return scores
+        self.stop_if_signalled()
 
     def log(self, schedules: dict[str, Any]) -> None:
         self.check_finite()
-        speed = (self.step - self.logged) / (sum(self.spent.values()) or np.nan)  # a coarse clock may not have moved
-        if self.marks:
-            self.spent.clear()
-            for (_, start), (phase, end) in pairwise(self.marks):
-                self.spent[phase] += start.elapsed_time(end)
-            self.marks.clear()
+        speed = (self.step - self.logged[0]) / (self.seconds - self.logged[1] or np.nan)  # a clock may be coarse
         charts = {"updates": self.updates, "SPS": speed} | schedules
         scalars = {f"charts/{name}": x.item() if isinstance(x, Tensor) else x for name, x in charts.items()}
         scalars |= {f"losses/{name}": float(total) / self.counts[name] for name, total in self.totals.items()}
-        spent = sum(self.spent.values()) or np.nan
-        scalars |= {f"time/{x}_share": self.spent[x] / spent for x in ("env", "act", "learn")}
         self.write("progress", self.step, scalars)
         if self.bar.disable and self.returns:  # there is no terminal for the bar
             print(f"step {self.step}, {speed:.0f} steps/s, return {np.mean(self.returns):.1f}", flush=True)
-        self.totals, self.counts, self.spent = (defaultdict(int) for _ in range(3))
-        self.logged = self.step
+        self.totals, self.counts, self.logged = defaultdict(int), Counter(), (self.step, self.seconds)
 
     def write(self, table: str, step: int, scalars: dict[str, float]) -> None:
         row = {"step": step, "seconds": round(self.seconds, 3)}
         for tag, value in scalars.items():
             self.board.add_scalar(tag, value, step)
-            row[re.sub(r"^\w+/(episodic_)?", "", tag)] = value
+            row[tag.partition("/")[2].removeprefix("episodic_")] = value
         if row.keys() - self.columns[table]:
             self.rewrite(table, list(row))
         with (self.dir / f"{table}.csv").open("a") as file:
@@ -774,17 +741,23 @@ class Run:
             new.writeheader()
             new.writerows(row for row in old if None not in row.values() and float(row["step"] or "nan") <= self.step)
 
+    def judge(self) -> dict[str, Any]:
+        scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
+        best = self.dir / "best.pt"
+        if self.args.eval_frequency and (not best.exists() or scores["eval_mean"] >= load(best)["eval_mean"]):
+            self.checkpoint(best.name, eval_mean=scores["eval_mean"])
+        return scores
+
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
-        if not all(x.isfinite().all() for x in (*losses, *self.agent.online.parameters())):
+        if not all(x.isfinite().all() for x in (*losses, *networks_of(self.agent).parameters())):
             raise UsageError(f"the loss is not finite by step {self.step}; check the task, or lower --learning-rate")
 
     def checkpoint(self, name: str = "checkpoint.pt", **notes: Any) -> None:
         self.check_finite()
-        counters = {"planned": self.planned, "step": self.step, "learned": self.learned, "updates": self.updates}
-        counters |= {"evaluated": self.evaluated, "refill_step": self.refill_step, "longest": self.longest}
         state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
-        state["counters"] = counters | {"id": self.id, "seconds": self.seconds, "returns": self.returns}
+        counters = ("id", "planned", "step", "updates", "evaluated", "seconds", "longest", "returns")
+        state["counters"] = {name: getattr(self, name) for name in counters}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
         with atomic(self.dir / name, "wb") as file:
             torch.save(FORMAT | state | notes, file)
@@ -804,27 +777,20 @@ class Run:
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
-        replay = {}
         if (path := self.dir / "replay.pt").exists():
             replay = load(path, replay=True)
             if replay["id"] != self.id or replay["step"] > self.step:
                 raise UsageError(f"{path} is from another run; move it away")
             self.buffer.load_state_dict(replay)
-        if replay.get("step") != self.step:
-            self.refill_step = self.step
-            if not self.finished():
-                print(f"No saved replay of step {self.step}: learning waits for fresh steps.")
 
     def finish(self) -> dict[str, Any]:
         self.envs.vector.close()  # some tasks allow only one open instance
-        result = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
-        scores: dict[str, Any] = {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
-        if self.args.eval_episodes:
-            scores |= self.judge()
+        result: dict[str, Any] = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
+        result |= self.judge() if self.args.eval_episodes else {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
         with atomic(self.dir / "result.json", "w") as file:
-            print(json.dumps(result | scores, indent=2), file=file)
+            print(json.dumps(result, indent=2), file=file)
         (self.dir / "replay.pt").unlink(missing_ok=True)
-        return result | scores
+        return result
 
 
 @contextmanager
@@ -846,8 +812,7 @@ def load(path: Path, replay: bool = False) -> dict[str, Any]:
     if algorithm != Args.algorithm or version > FORMAT["format_version"]:
         raise UsageError(f"{path} is from {algorithm}, in format {version}; open it with the script that wrote it")
     if version < FORMAT["format_version"]:
-        folder = shlex.quote(str(path.parent))
-        raise UsageError(f"{path} has an older format; run: python benchmark_scripts/migrate.py {folder}")
+        raise UsageError(f"{path} is too old; run: python benchmark_scripts/migrate.py {shlex.quote(str(path.parent))}")
     if not replay and "agent" not in state:
         raise UsageError(f"{path} holds no agent")
     return state
@@ -859,6 +824,9 @@ def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict
     for name, space in saved["spaces"].items():
         if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
             raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
+    own, theirs = agent.state_dict(), saved["agent"]
+    if odd := [name for name in own.keys() ^ theirs.keys() if name in own or isinstance(theirs[name], dict)]:
+        raise UsageError(f"only one of Agent and {path} has {odd}; use the run's script.py, or --init-from")
     agent.load_state_dict(saved["agent"])
     return saved
 
@@ -869,9 +837,10 @@ def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> 
 
 
 def init_from(agent: Agent, path: Path) -> None:
-    """Give `agent` each layer of a saved one that has the same name and shapes. The optimiser stays fresh."""
-    saved = load(path)
-    own, theirs = tensors_of(agent.state_dict()), tensors_of(saved["agent"])
+    """Give `agent` each layer of a saved one that has the same name and shapes. The optimisers stay fresh."""
+    saved, parts = load(path), [name for name, part in vars(agent).items() if isinstance(part, nn.Module)]
+    own = {f"{part}.{name}": x for part in parts for name, x in agent.state_dict()[part].items()}
+    theirs = {f"{part}.{name}": x for part in parts for name, x in saved["agent"].get(part, {}).items()}
     if saved["settings"]["env_id"] != agent.args.env_id:  # another task has another background
         theirs = {name: x for name, x in theirs.items() if not name.endswith("mean_frame")}
     layer = {name: re.sub(r"\.(weight\w*|bias\w*|count|mean|variance)$", "", name) for name in own | theirs}
@@ -884,26 +853,15 @@ def init_from(agent: Agent, path: Path) -> None:
         print(f"--init-from {title}: {', '.join(names) or 'nothing'}")
 
 
-def tensors_of(state: dict[str, Any]) -> dict[str, Tensor]:
-    parts = state.keys() & {"online", "target", "normalizer"}
-    return {f"{part}.{name}": x for part in parts for name, x in state[part].items()}
-
-
-def load_policy(run_dir: str | Path) -> Policy:
-    """The agent of a run folder, or of its best.pt, on the CPU. It opens the task once, to learn its spaces."""
-    args = parse_args([f"--evaluate={run_dir}"])
-    envs = Environments(args)
-    agent = Agent(args, envs.num_actions, torch.device("cpu"))
-    load_agent(args, envs, agent, Path(run_dir))
-    return Policy(agent, envs)
-
-
-@dataclass
 class Policy:
-    """Plays one environment: call it with each observation for the likeliest action. It has no use for the reward."""
+    """The agent of a run folder, or of its best.pt, on the CPU. Call it with an observation for its best action."""
 
-    agent: Agent
-    envs: Environments
+    def __init__(self, run_dir: str | Path):
+        args = parse_args([f"--evaluate={run_dir}"])
+        self.envs = envs = Environments(args)
+        self.agent = Agent(args, envs.num_actions, torch.device("cpu"))
+        load_agent(args, envs, self.agent, Path(run_dir))
+        networks_of(self.agent).eval()
 
     def reset(self) -> None:
         """Start an episode. This agent has nothing to forget."""
@@ -925,6 +883,7 @@ def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
 
 FORMAT: dict[str, Any] = {"algorithm": Args.algorithm, "format_version": 2}
 SOURCE, CORES = Path(__file__).read_bytes(), torch.get_num_threads()
+load_policy = Policy
 Spec = tyro.constructors.PrimitiveConstructorSpec
 Size = Annotated[int, number(int, "a whole number above 0", lambda x: x > 0)]
 Count = Annotated[int, number(int, "a whole number, 0 or more", lambda x: x >= 0)]
@@ -949,8 +908,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         raise UsageError("--resume takes a run's folder; --init-from starts a new run from a file")
     settings = load(Path(folder))["settings"] | {"run_dir": None, "resume": None}
     if unknown := settings.keys() - asdict(args):
-        script = Path(folder).with_name("script.py") if Path(folder).is_file() else Path(folder, "script.py")
-        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open the run with {script}")
+        raise UsageError(f"this script lacks the settings {sorted(unknown)}; open {folder} with the run's script.py")
     if args.evaluate:
         settings |= {"device": "auto", "cuda_graphs": False, "capture_video": False}
         settings["eval_episodes"] = settings["eval_episodes"] or Args.eval_episodes

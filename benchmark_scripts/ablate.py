@@ -32,7 +32,7 @@ REMOVALS: dict[str, tuple[str, dict[str, str]]] = {
     "centring": ("", {"x.sub_(self.mean_frame).mul_(8 / 255)": "x.mul_(1 / 255)"}),
     "average": ("--tau 1", {}),
     "falling rate": ("", {"(1 - step / args.total_timesteps)": "0.5"}),
-    "Muon": ("--learning-rate 0.001", {"in body if weight.ndim > 1}": "in ()}"}),
+    "Muon": ("--learning-rate 0.001", {"[weight for weight in body if weight.ndim > 1]": "[]"}),
     "n-step": ("--n-step 1", {}),
     "life penalty": ("--life-penalty 0", {}),
 }

@@ -172,11 +172,10 @@ def replay(steps: int = 20_000, out: Path = RESULTS) -> None:
         envs = sacd.Environments(args)
         buffer = sacd.SequenceReplay(args, envs.parts, torch.device("cpu"))
         with envs.start(np.ones(1, int)):
-            while buffer.rows_added[0] < steps or envs.lengths[0]:  # up to the end of an episode
-                buffer.add(envs.step(rng.integers(envs.num_actions, size=1))[0], envs.obs)
-        *_, burn_in, length = buffer.locate(torch.arange(len(buffer))).numpy().T
+            while buffer.rows_added < steps or envs.lengths[0]:  # up to the end of an episode
+                buffer.add(*envs.step(rng.integers(envs.num_actions, size=1))[0])
         observation = sum(x[0, 0].nbytes for name, x in buffer.data.items() if name.startswith("observation"))
-        step = buffer.gib * 2**30 / (length - burn_in).sum()
+        step = buffer.gib * 2**30 / int(buffer.data["age"].count_nonzero())
         rows.append({"env_id": env_id, "observation": observation, "step": step})
         print(rows[-1])
     write_rows(out / "sacd_replay_bytes.csv", rows)

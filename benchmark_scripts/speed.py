@@ -165,7 +165,7 @@ def priorities(size: int = 1_000_000, steps: int = 1024, out: Path = RESULTS) ->
             buffer.prioritize(torch.arange(len(buffer)), torch.randn(len(buffer)))
         start = time.monotonic()
         for _ in range(steps):  # each pass stores four steps, and serves one update
-            buffer.add(dqn.Transition(obs, np.zeros(4, int), np.zeros(4), obs, no, no, no), obs)
+            buffer.add(dqn.Transition(obs, np.zeros(4, int), np.zeros(4), obs, no, no, no))
             if kind is dqn.PrioritizedReplay:
                 buffer.prioritize(buffer.draw(32, beta=0.5)[0], torch.randn(32))
         seconds.append(time.monotonic() - start)

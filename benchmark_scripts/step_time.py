@@ -1,5 +1,6 @@
-"""Where a step's time goes on a CPU, and how it changes with the environments and the replay. Use a quiet machine.
+"""Where a step's time goes, and how it changes with the environments and the replay. Use a quiet machine.
 
+python benchmark_scripts/step_time.py my.py --preset fast --total-timesteps 10000    any script, with its own flags
 python benchmark_scripts/step_time.py parts
 python benchmark_scripts/step_time.py envs
 python benchmark_scripts/step_time.py replay
@@ -8,7 +9,6 @@ python benchmark_scripts/step_time.py replay
 import importlib
 import io
 import itertools
-import statistics
 import sys
 import tempfile
 import time
@@ -19,6 +19,8 @@ from typing import Any
 import numpy as np
 import torch
 import tyro
+from toolkit import phases
+from toolkit.experiment import import_script
 from toolkit.machine import ALGOS, CORES, RESULTS, hardware
 from toolkit.tables import Row, read_rows, write_rows
 
@@ -39,16 +41,35 @@ KERNELS = {
 }
 
 
-def periods(name: str, count: int, num_envs: int | None = None) -> list[Row]:
-    """The rows of progress.csv for `count` periods of learning, at the reference settings."""
+def one_script(path: Path, flags: list[str]) -> None:
+    """Train a script or a copy of one, and print the share of a step in each phase of its loop. No run is kept."""
+    if not path.is_file():
+        sys.exit(f"error: {path} is not a file")
+    script = import_script(path.resolve())
+    try:
+        with redirect_stdout(sys.stderr):
+            row = phases.measure(script, flags)
+    except script.UsageError as error:
+        sys.exit(f"error: {error}")
+    line = "a step takes {step_ms:.3g} ms: environment {env:.0f}%, acting {act:.0f}%, learning {learn:.0f}%"
+    print(line.format(**row))
+
+
+def reference_flags(name: str, count: int, num_envs: int | None = None) -> list[str]:
+    """For `count` periods of learning at the reference settings."""
     script, (period, flags) = importlib.import_module(name), SCRIPTS[name]
     if num_envs:  # PPO's rollouts keep their size, and so its updates keep theirs
         flags += f" --num-envs {num_envs}" + f" --num-steps {period // num_envs}" * (name == "ppo_atari")
     warm_up = getattr(script.parse_args(flags.split()), "learning_starts", 0)
     flags += f" --total-timesteps {warm_up + count * period} --log-frequency {period} --eval-episodes 0"
-    flags += f" --device cpu --precision fp32 --threads {CORES} --run-dir"
+    return f"{flags} --device cpu --precision fp32 --threads {CORES}".split()
+
+
+def periods(name: str, count: int, num_envs: int | None = None) -> list[Row]:
+    """The rows of progress.csv for those periods."""
+    script = importlib.import_module(name)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        script.train(script.parse_args([*flags.split(), folder]))
+        script.train(script.parse_args([*reference_flags(name, count, num_envs), "--run-dir", folder]))
         return [{k: float(x) for k, x in row.items()} for row in read_rows(Path(folder, "progress.csv"))[-count:]]
 
 
@@ -61,10 +82,8 @@ def parts(scripts: tuple[str, ...] = tuple(SCRIPTS), out: Path = RESULTS) -> Non
     """The percentage of a step in each phase of the loop and, from a second run under the profiler, in each kernel."""
     rows = []
     for name in scripts:
-        timed = periods(name, 4)[1:]
-        ms = 1000 * statistics.mean(1 / row["SPS"] for row in timed)
-        row = {"script": name, "step_ms": ms}
-        row |= {x: 100 * statistics.mean(row[f"{x}_share"] for row in timed) for x in ("env", "act", "learn")}
+        with redirect_stdout(io.StringIO()):
+            row: Row = {"script": name} | phases.measure(importlib.import_module(name), reference_flags(name, 4))
         with torch.profiler.profile() as profile:
             seconds = periods(name, 1)[0]["seconds"]
         events = profile.key_averages()
@@ -95,14 +114,15 @@ def envs(
 def replay(sizes: tuple[int, ...] = (10_000, 100_000, 1_000_000), rounds: int = 3, out: Path = RESULTS) -> None:
     """Milliseconds to draw a batch of 32 from a full Atari replay of each size."""
     dqn, rows, width = importlib.import_module("dqn_atari"), [], 100
-    dqn.set_up(dqn.Args(device="cpu", threads=CORES), atari=True)
+    args = dqn.Args(device="cpu", threads=CORES)
+    dqn.make_agent(args, dqn.Environments(args))  # it tunes the machine, as in a run
     device = dqn.buffer_device(sum(sizes) * 84 * 84 / 2**30, torch.device("cpu"), "lower --sizes")
     obs, no = np.ones((width, 4, 84, 84), np.uint8), np.zeros(width, bool)
     settings = [dqn.Args(buffer_size=size, num_envs=width) for size in sizes]
     buffers = [dqn.ReplayBuffer(args, obs.shape[1:], torch.uint8, device) for args in settings]
     for buffer in buffers:
         while buffer.rows_added < buffer.size:
-            buffer.add(dqn.Transition(obs, np.zeros(width, int), np.zeros(width), obs, no, no, no), obs)
+            buffer.add(dqn.Transition(obs, np.zeros(width, int), np.zeros(width), obs, no, no, no))
     for i, buffer in itertools.product(range(rounds), buffers):
         start = time.monotonic()
         for _ in range(1000):
@@ -113,4 +133,7 @@ def replay(sizes: tuple[int, ...] = (10_000, 100_000, 1_000_000), rounds: int = 
 
 if __name__ == "__main__":
     commands: dict[str, Any] = {"parts": parts, "envs": envs, "replay": replay}
-    tyro.extras.subcommand_cli_from_dict(commands, description=__doc__)
+    if sys.argv[1:] and sys.argv[1].endswith(".py"):
+        one_script(Path(sys.argv[1]), sys.argv[2:])
+    else:
+        tyro.extras.subcommand_cli_from_dict(commands, description=__doc__)

@@ -82,7 +82,22 @@ class Flicker(gym.Wrapper, gym.utils.RecordConstructorArgs):
         return obs * shown, *rest, info | {"shown": np.ones(1 + shown)}
 
 
+def bonus_pong(**kwargs):
+    """Pong with 1 more for each frame."""
+    return gym.wrappers.TransformReward(gym.make("PongNoFrameskip-v4", **kwargs), lambda reward: reward + 1)
+
+
+class GenerousGame(ale_py.AtariEnv):
+    """The same without a wrapper."""
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward + 1, *rest
+
+
 gym.register_envs(ale_py)
+gym.register("BonusPong-v0", bonus_pong)
+gym.register("GenerousPong-v0", GenerousGame, kwargs=gym.spec("PongNoFrameskip-v4").kwargs)
 SHORT = {"max_num_frames_per_episode": 4_000}
 gym.register("FlickerPong-v0", lambda **kwargs: Flicker(gym.make("PongNoFrameskip-v4", **SHORT | kwargs)))
 for task in (Base, *Base.__subclasses__()):

@@ -146,6 +146,10 @@ class ScriptedEmulator:
         reward, lives, over, never = (np.full(self.num_envs, x) for x in (reward, lives, over, False))
         return self.frames, reward, over, never, {"lives": lives, "final_obs": self.frames}
 
+    def step(self, action):
+        self.send(action)
+        return self.recv()
+
     def close(self):
         pass
 

@@ -128,7 +128,7 @@ def pendulum_batches(count):
     envs, rng = started(ddpg, ddpg.Args(), range(4)), np.random.default_rng(0)
     buffer = ddpg.FlatReplay(400, 3, 1, CPU)
     for t in range(100):
-        buffer.add(envs.step(rng.uniform(-1, 1, (4, 1)))[0]._replace(terminated=np.full(4, t % 9 == 0)), envs.obs)
+        buffer.add(envs.step(rng.uniform(-1, 1, (4, 1)))[0]._replace(terminated=np.full(4, t % 9 == 0)))
     return [buffer.sample(256, CPU) for _ in range(count)]
 
 
@@ -155,7 +155,7 @@ def test_twenty_updates_of_the_real_loop_in_lockstep_with_stable_baselines3(trai
     monkeypatch.setattr(ddpg.FlatReplay, "sample", lambda *_, rest=iter(batches): next(rest))  # noqa: B008
     monkeypatch.setattr(ddpg.Agent, "__init__", lambda self, *x: init(self, *x) or starts.append(copy.deepcopy(self)))
     updates, records = spy(ddpg.Agent, "update"), spy(ddpg.Run, "record_update")
-    train(f"--policy-frequency {frequency} --learning-starts 0 --total-timesteps 20 --device cpu --threads 1")
+    train(f"--policy-frequency {frequency} --learning-starts 4 --total-timesteps 24 --device cpu --threads 1")
 
     options = {"learning_rate": 3e-4, "buffer_size": 1, "policy_kwargs": {"net_arch": [256, 256], "n_critics": 1}}
     options |= {"policy": "MlpPolicy", "env": gym.make("Pendulum-v1"), "device": "cpu"}

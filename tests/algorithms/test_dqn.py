@@ -73,7 +73,7 @@ def add_steps(buffer, count, resets=lambda: False):
     for _ in range(count):
         obs, number = np.zeros((buffer.num_envs, 1, 1), np.float32), buffer.rows_added + np.arange(buffer.num_envs)
         end = np.full(buffer.num_envs, resets())
-        buffer.add(Transition(obs, 0 * number, number, obs, end, end & False, end), obs)
+        buffer.add(Transition(obs, 0 * number, number, obs, end, end & False, end))
 
 
 def prioritized(size, num_envs, **settings):

@@ -25,15 +25,13 @@ def real_batches(script, flags, count, steps=100):
     if is_dqn(script):
         buffer = script.ReplayBuffer(replace(args, buffer_size=800), envs.obs_shape, envs.dtype, CPU)
         for _ in range(steps):
-            envs.send(script.epsilon_greedy(agent, envs.obs, 1.0, rng))
-            buffer.add(envs.recv()[0], envs.obs)
+            buffer.add(envs.step(script.epsilon_greedy(agent, envs, 1.0, rng))[0])
         return agent, [buffer.sample(32, 1, args.gamma) for _ in range(count)]
     rollout = script.Rollout(replace(args, num_steps=steps), envs.obs_shape, envs.dtype, CPU)
     for _ in range(steps):
         action, log_prob, value = agent.sample(envs.obs, rng)
-        envs.send(action)
-        rollout.add(torch.from_numpy(envs.obs), envs.recv()[0], log_prob, value, np.ones(8))
-    batch = rollout.drain(agent, fresh=8 * steps)
+        rollout.add(envs.step(action)[0], log_prob, value, np.ones(8))
+    batch = rollout.drain(agent)
     return agent, [script.Batch(*(x[rows] for x in batch)) for rows in torch.randint(8 * steps, (count, 32))]
 
 

@@ -9,7 +9,7 @@ import ppo_atari
 import pytest
 import torch
 from helpers import CPU, column, counter, start, table, tiny_atari
-from ppo_atari import Agent, Args, Batch, clipped_policy_loss, gae, masked_mean, normalize, value_loss
+from ppo_atari import Agent, Args, Batch, clipped_policy_loss, gae, normalize, value_loss
 from torch import tensor
 from toy_envs import ScriptedEmulator
 
@@ -19,13 +19,13 @@ pytestmark = pytest.mark.scripts("ppo_atari")
 @pytest.fixture
 def batches(monkeypatch):
     """A live list of the rollouts that the loop learns from."""
-    seen, epochs = [], ppo_atari.epochs
+    seen, learn = [], ppo_atari.learn
 
-    def recorded(args, batch, update):
+    def recorded(args, agent, batch):
         seen.append(Batch(*(x.clone() for x in batch)))
-        return epochs(args, batch, update)
+        return learn(args, agent, batch)
 
-    monkeypatch.setattr(ppo_atari, "epochs", recorded)
+    monkeypatch.setattr(ppo_atari, "learn", recorded)
     return seen
 
 
@@ -95,7 +95,7 @@ def test_the_value_loss_takes_the_worse_of_clipped_and_plain():
     [
         lambda row, col: clipped_policy_loss(row, col, 0.1),
         lambda row, col: value_loss(col, row, row, None),
-        lambda row, col: masked_mean(row, col),
+        lambda row, col: normalize(row, row, col),
         lambda row, col: gae(row, col, col, row > 0, row > 0, 1, 1),
     ],
 )
@@ -106,7 +106,8 @@ def test_shapes_that_would_broadcast_are_refused(call):
 
 @pytest.mark.parametrize(("mask", "expected"), [([1, 1, 1, 0], [-1, 0, 1, 0]), ([0, 1, 0, 0], [0] * 4), ([0] * 4,) * 2])
 def test_normalisation_ignores_forced_rows_and_stays_finite(mask, expected):
-    assert normalize(tensor([2.0, 4, 6, 99]), tensor(mask).float()).tolist() == pytest.approx(expected)
+    advantage, mask = tensor([2.0, 4, 6, 99]), tensor(mask).float()
+    assert (normalize(advantage, advantage, mask) * mask).tolist() == pytest.approx(expected)
 
 
 def test_the_diagnostics_by_hand():

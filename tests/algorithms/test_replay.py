@@ -63,7 +63,7 @@ def test_every_index_equals_a_naive_store(script, plans, size, stack, n_step, re
             history[-1].truncated[:] = True
             envs = [play(plan, stack, rng) for plan in plans]
         history.append(script.Transition(*map(np.array, zip(*map(next, envs), strict=True))))
-        buffer.add(history[-1], history[-1].next_obs)
+        buffer.add(history[-1])
         steps = len(buffer) // count
         assert min(t + 1, (size // count + 1) // 2) <= steps <= size // count
         if steps >= n_step:
@@ -78,7 +78,7 @@ def test_sampling_is_uniform_over_complete_transitions(script):
     no = np.zeros(2, bool)
     for t in range(12):
         obs = np.float32([2 * t, 2 * t + 1]).reshape(2, 1, 1)
-        buffer.add(script.Transition(obs, np.zeros(2, int), np.zeros(2), obs + 2, no, no, no), obs + 2)
+        buffer.add(script.Transition(obs, np.zeros(2, int), np.zeros(2), obs + 2, no, no, no))
     values, counts = buffer.sample(60_000, 3, 0.9).obs.unique(return_counts=True)
     assert values.tolist() == [14, 15, 16, 17, 18, 19]
     assert counts.tolist() == pytest.approx([10_000] * 6, rel=0.04)

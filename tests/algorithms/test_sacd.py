@@ -42,12 +42,15 @@ def tensors(rows):
 
 
 def everything(agent, episodes):
-    """A replay that holds `episodes`, and all its windows."""
-    buffer = sacd.SequenceReplay(agent.args, PARTS, CPU)
+    """A replay that holds `episodes`, and all its windows: lane, first row, steps of burn-in, all steps."""
+    buffer, windows = sacd.SequenceReplay(agent.args, PARTS, CPU), []
     for rows in episodes:
+        for start in range(0, len(rows) - 1, buffer.window):
+            burn_in, steps = min(start, buffer.burn_in), min(buffer.window, len(rows) - 1 - start)
+            windows.append([0, buffer.rows_added + start - burn_in, burn_in, burn_in + steps])
         for row, next_row in itertools.pairwise(rows):
-            buffer.add((stacked([row]), stacked([next_row]), np.array([next_row is rows[-1]])), stacked([next_row]))
-    return buffer, buffer.locate(torch.arange(len(buffer)))
+            buffer.add(stacked([row]), stacked([next_row]), np.array([next_row is rows[-1]]))
+    return buffer, tensor(windows)
 
 
 @pytest.fixture

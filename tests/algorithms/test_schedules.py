@@ -1,11 +1,13 @@
 """Periods and schedules, as the real loop uses them."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from helpers import CPU, column, counter, is_ddpg, off_policy
 
-PERIODS = "--total-timesteps 1200 --train-frequency 4 --target-network-frequency 50 --run-dir run"
+PERIODS = "--learning-starts 24 --total-timesteps 1224 --train-frequency 4 --target-network-frequency 50 --run-dir run"
 
 
 @pytest.mark.parametrize("num_envs", [1, 3, 8])
@@ -16,7 +18,7 @@ def test_periods_ignore_the_number_of_environments(script, train, interrupted, s
     if resumed:
         interrupted(f"{counter(script)} {PERIODS} --num-envs {num_envs}", 530)
     result = train("--resume run" if resumed else f"{counter(script)} {PERIODS} --num-envs {num_envs}")
-    assert (result["steps"], result["updates"], len(updates), len(copies)) == (1200, 300, 300, 24)
+    assert (result["steps"], result["updates"], len(updates), len(copies)) == (1224, 300, 300, 24)
 
 
 @pytest.mark.dqns
@@ -45,7 +47,7 @@ def test_updates_ignore_the_number_of_environments_and_a_resume(script, train, i
 
 @pytest.mark.dqns
 def test_bursts_start_after_the_warm_up(script, train):
-    flags = "--learning-starts 500 --train-frequency 100 --gradient-steps 3 --log-frequency 300"
+    flags = "--total-timesteps 1200 --learning-starts 500 --train-frequency 100 --gradient-steps 3 --log-frequency 300"
     train(f"{counter(script)} {PERIODS} {flags}")
     assert column("run", "progress", "updates") == [0, 3, 12, 21]
 
@@ -62,8 +64,9 @@ def test_epsilon_falls_linearly_and_evaluation_has_its_own(script, train, spy):
 
 @pytest.mark.dqns
 def test_each_environment_explores_on_its_own(script):
-    agent, obs = script.Agent(script.Args(hidden_sizes=(1,)), [1, 2], 4, CPU), np.zeros((8000, 1, 2), np.float32)
-    shares = np.bincount(script.epsilon_greedy(agent, obs, 0.4, np.random.default_rng(0))) / 8000
+    agent = script.Agent(script.Args(hidden_sizes=(1,)), [1, 2], 4, CPU)
+    envs = SimpleNamespace(obs=np.zeros((8000, 1, 2), np.float32), num_actions=4, masked=False)
+    shares = np.bincount(script.epsilon_greedy(agent, envs, 0.4, np.random.default_rng(0))) / 8000
     assert sorted(shares) == pytest.approx([0.1, 0.1, 0.1, 0.7], abs=0.02)
 
 
@@ -81,6 +84,7 @@ def test_the_learning_rate_that_adam_sees(script, train, monkeypatch, flag, expe
     if not off_policy(script):
         every_step = "--num-steps 1 --num-envs 2 --total-timesteps 200"
     train(f"{counter(script, length=1)} {every_step} --learning-rate 1e-3 {flag}")
+    rates[:0] = [None] * off_policy(script)  # the first step has nothing to learn from
     assert [1000 * rates[step] for step in (1, 50, 99)] == pytest.approx(expected)
 
 

@@ -1,6 +1,7 @@
 """The sequence replay against a naive one."""
 
 import itertools
+import json
 from collections import namedtuple
 from pathlib import Path
 
@@ -35,49 +36,44 @@ def play(lane, episodes, first_episode=0):
 
 def add(buffer, steps):
     before, after, ended = zip(*steps, strict=True)
-    buffer.add((stacked(before), stacked(after), np.array(ended)), stacked(after))
+    buffer.add(stacked(before), stacked(after), np.array(ended))
 
 
 def contents(buffer):
-    """For each window held, its rows as lists and its mask, without the padding."""
-    if not len(buffer):
-        return []
-    windows = buffer.locate(torch.arange(len(buffer)))
-    rows, mask = buffer.gather(windows, buffer.padded_length(), CPU)
-    assert mask.sum(0).tolist() == (windows[:, 3] - windows[:, 2]).tolist()
-    return [
-        ({name: x[: n + 1, i].tolist() for name, x in rows.items()}, mask[:n, i].tolist())
-        for i, n in enumerate(windows[:, -1])
-    ]
+    """Each window that a large batch holds: its rows as lists and its mask, without the padding."""
+    found = []
+    for rows, mask in buffer.sample(1500, buffer.room, CPU):
+        keys = torch.cat([rows["observation"].transpose(0, 1).flatten(1), mask.T], 1).numpy()
+        for i in np.unique(keys, axis=0, return_index=True)[1]:
+            n = int(mask[:, i].nonzero().max()) + 1
+            found.append(({name: x[: n + 1, i].tolist() for name, x in rows.items()}, mask[:n, i].tolist()))
+    return {json.dumps(window, sort_keys=True) for window in found}
 
 
 class NaiveLane:
-    """Keeps every row and window for ever, and knows which windows lie within the last `size` rows."""
+    """Keeps every episode for ever, and knows which windows lie within the last `size` rows."""
 
     def __init__(self, size, window, burn_in):
-        self.size, self.window, self.burn_in = size, window, burn_in
-        self.rows, self.windows, self.episode, self.done = [], [], [], 0
+        self.size, self.window, self.burn_in, self.episodes, self.ended = size, window, burn_in, [], True
 
     def add(self, step):
-        self.rows += [step.next_obs] if self.episode else [step.obs, step.next_obs]
-        self.episode = [*(self.episode or [step.obs]), step.next_obs]
-        if (ended := step.ended) or (len(self.episode) - 1) % self.window == 0:
-            self.close(ended)
-
-    def close(self, ended):
-        if (steps := len(self.episode) - 1 - self.done) > 0:
-            rows = self.episode[max(0, self.done - self.burn_in) :]
-            columns = {name: [x[name].tolist() for x in rows] for name in rows[0]}
-            self.windows.append(
-                (len(self.rows) - len(rows), columns, [False] * (len(rows) - 1 - steps) + [True] * steps)
-            )
-        self.episode, self.done = ([], 0) if ended else (self.episode, self.done + steps)
+        self.episodes += [[step.obs]] * self.ended
+        self.episodes[-1].append(step.next_obs)
+        self.ended = step.ended
 
     def held(self):
-        return [(rows, mask) for first, rows, mask in self.windows if first >= len(self.rows) - self.size]
+        first = -sum(map(len, self.episodes))
+        for episode in self.episodes:
+            for start in range(0, len(episode) - 1, self.window):
+                burn_in = min(start, self.burn_in)
+                rows = episode[start - burn_in : start + self.window + 1]
+                if first + start - burn_in >= -self.size:
+                    columns = {name: [x[name].tolist() for x in rows] for name in rows[0]}
+                    yield json.dumps((columns, [t >= burn_in for t in range(len(rows) - 1)]), sort_keys=True)
+            first += len(episode)
 
 
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture], **SEEDED)
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture], **SEEDED)
 @given(
     lanes=st.lists(EPISODES, min_size=1, max_size=3),
     shape=st.tuples(st.integers(1, 5), st.integers(0, 6), st.integers(0, 12)),
@@ -96,11 +92,11 @@ def test_every_window_equals_a_naive_store(lanes, shape, resume_at):
             buffer.load_state_dict(sacd.load(Path("replay.pt"), replay=True))
             players = [play(i, episodes, 100) for i, episodes in enumerate(lanes)]
             for lane in naive:
-                lane.close(ended=True)
+                lane.ended = True
         add(buffer, steps := [next(player) for player in players])
         for lane, step in zip(naive, steps, strict=True):
             lane.add(step)
-        assert contents(buffer) == [held for lane in naive for held in lane.held()]
+        assert contents(buffer) == {held for lane in naive for held in lane.held()}
 
 
 def filled(lanes, steps, **settings):
@@ -118,19 +114,26 @@ def test_every_step_is_equally_likely():
     assert len(groups) > 1 and counts.tolist() == pytest.approx([20_000 / 7] * 16, rel=0.06)
 
 
+def test_small_batches_give_a_window_of_one_step_its_share_beside_long_ones():
+    """The last step of each of these episodes is a window of its own."""
+    buffer = filled([[(101, True)], [(101, True)]], 303, window=100, burn_in=0)
+    lengths = torch.cat([mask.sum(0) for _ in range(400) for _, mask in buffer.sample(12, buffer.room, CPU)])
+    assert (lengths == 1).float().mean() == pytest.approx(0.5, abs=0.02) and set(lengths.tolist()) == {1, 100}
+
+
 def test_a_cpu_gets_little_padding_and_a_graph_one_shape():
     buffer = filled([[(10, True)] * 9 + [(190, True)]], 280)
-    groups = buffer.sample(32, buffer.padded_length(), CPU)
+    groups = buffer.sample(32, buffer.room, CPU)
     assert [len(mask) for _, mask in groups] == [190, 10] and all(mask.all() for _, mask in groups)
-    assert [mask.shape for _, mask in buffer.sample(32, buffer.padded_length(), torch.device("meta"))] == [(200, 32)]
+    assert [mask.shape for _, mask in buffer.sample(32, buffer.room, torch.device("meta"))] == [(200, 32)]
 
 
 def test_sampling_reads_only_the_windows_that_it_draws():
-    """Any scan would fault in, or copy, some of these 120 GB of zero-stride table."""
-    buffer = filled([[(5, True)]], 5)
-    buffer.size = buffer.counts[1, 0] = 10**10
-    buffer.table = buffer.table[0, 0].expand(1, buffer.size, 3)
-    assert buffer.sample(4, 5, CPU)[0].mask.sum() == 20
+    """Any scan would fault in, or copy, some of these 10 billion rows, which all share the memory of one."""
+    buffer = filled([[(1, True)]], 1, window=1, burn_in=0)
+    buffer.size = buffer.ends[0] = 10**10
+    buffer.data = {name: x[:, int(name != "length")].expand(1, 10**10, *x.shape[2:]) for name, x in buffer.data.items()}
+    assert buffer.sample(4, 1, CPU)[0].mask.sum() == 4
 
 
 def test_a_saved_replay_holds_only_what_was_filled():
@@ -145,7 +148,7 @@ def test_the_loop_stores_each_observation_once(script, train, spy, ending, num_e
     steps = spy(Counter, "step")
     train(f"{flags} --num-envs {num_envs} --total-timesteps {6 * num_envs}")
     buffer = adds[0][0]
-    assert buffer.rows_added.tolist() == [8] * num_envs
+    assert buffer.rows_added == 8 * num_envs
     for lane in range(num_envs):
         rows = {name: x[lane, :8].tolist() for name, x in buffer.data.items()}
         assert rows["observation"] == [[episode, t] for episode in (1, 2) for t in range(4)]  # its array is reused

@@ -117,13 +117,13 @@ def test_muons_steps_equal_pytorchs(shape):
 
 def test_each_weight_has_exactly_one_optimiser_and_muons_decay(monkeypatch):
     agent, obs = Agent(Args(learning_rate=0.1, weight_decay=0.5), 6, CPU), torch.ones(1, 4, 64, 64)
-    owned = [*agent.momenta, *agent.optimizer.param_groups[0]["params"]]
+    owned = [*agent.momenta.weights, *agent.optimizer.param_groups[0]["params"]]
     assert sorted(map(id, owned)) == sorted(map(id, agent.online.parameters()))
-    assert [w.ndim for w in agent.momenta] == [4, 4, 4, 4, 2]
+    assert [w.ndim for w in agent.momenta.weights] == [4, 4, 4, 4, 2]
     monkeypatch.setattr(speedrun, "muon", lambda grad, momentum: torch.ones_like(grad))
-    expected = [0.95 * w - 0.1 for w in agent.momenta]
+    expected = [0.95 * w - 0.1 for w in agent.momenta.weights]
     agent.update(Batch(obs, tensor([0]), torch.ones(1), obs, torch.ones(1)))
-    torch.testing.assert_close(list(agent.momenta), expected)
+    torch.testing.assert_close(agent.momenta.weights, expected)
 
 
 def test_frames_lose_their_mean_and_are_scaled_once():
@@ -141,9 +141,9 @@ def test_rows_are_drawn_by_priority_once_their_steps_are_complete():
     obs, no = np.zeros((2, 4, 1), np.uint8), np.zeros(2, bool)
     step = Transition(obs, np.zeros(2, int), np.zeros(2), obs, no, no, no)
     for _ in range(7):
-        buffer.add(step, obs)
+        buffer.add(step)
     buffer.prioritize(torch.arange(10), tensor([9, 9, 0, 0.5, 0.25, 0.25, 2, math.nan, 0.5, 0.5]))
-    buffer.add(step, obs)  # in place of the oldest two
+    buffer.add(step)  # in place of the oldest two
     expected = tensor([0.02, 0.5, 0.25, 0.25, 2, 1, 0.5, 0.5, 1, 1])
     assert torch.equal(buffer.priority.roll(-int(buffer.start)), expected)
     counts = torch.cat([buffer.draw(100, 2) for _ in range(100)]).bincount()
@@ -190,7 +190,7 @@ def test_the_end_of_a_game_without_lives_costs_nothing(script, train, spy):
     adds = spy(speedrun.PrioritizedReplay, "add")
     flags = "--total-timesteps 1200 --learning-starts 2000 --buffer-size 2000 --run-dir run"
     train(f"{tiny_atari(script)} --env-id ALE/Pong-v5 {flags}")
-    assert [t.reward.item() for _, t, _ in adds if t.terminated] == [-1]
+    assert [t.reward.item() for _, t in adds if t.terminated] == [-1]
 
 
 @pytest.mark.parametrize("settings", [{"env_id": "ALE/Breakout-v5"}, {"sticky_actions": 0.5}], ids=str)
@@ -199,9 +199,8 @@ def test_its_games_are_the_references(settings):
     ours = started(speedrun, Args(**settings, threads=1), [1, 2])
     theirs = started(qrdqn_atari, qrdqn_atari.Args(**settings, frame_size=64), [1, 2])
     for action in np.random.default_rng(0).integers(4, size=(300, 2)):
-        for envs in (ours, theirs):
-            envs.send(action)
-        np.testing.assert_equal(ours.recv(), theirs.recv())
+        ours.send(action)
+        np.testing.assert_equal(ours.recv(), theirs.step(action))
 
 
 def test_an_interrupted_run_equals_an_unbroken_one(script, train, interrupted, monkeypatch):
@@ -220,12 +219,12 @@ def test_the_video_shows_the_game_that_was_scored(script, train, spy):
     sends = spy(speedrun.Environments, "send")
     train("--evaluate run --eval-episodes 2 --capture-video")
     videos = [imageio.mimread(path) for path in sorted(Path("run/videos").iterdir())]
-    assert len(videos) == 2 and sum(map(len, videos)) == len(sends) and videos[0][0].shape == (210, 160, 3)
+    assert len(videos) == 2 and max(map(len, videos)) == len(sends) and videos[0][0].shape == (210, 160, 3)
     envs = sends[0][0]
-    for _ in range(30):  # the twin is still in step, sticky actions and all
-        envs.send(np.array([2]))
+    for _ in range(30):  # the twins are still in step, sticky actions and all
+        envs.send(np.array([2, 3]))
         envs.recv()
-    seen = torch.nn.functional.adaptive_avg_pool2d(tensor(envs.picture).float().mean(2)[None], 64)[0]
+    seen = torch.nn.functional.adaptive_avg_pool2d(tensor(envs.pictures[0, -1]).float().mean(2)[None], 64)[0]
     assert np.corrcoef(seen[57:60].flatten(), envs.obs[0, -1, 57:60].flatten())[0, 1] > 0.9  # the paddle's rows
 
 
@@ -234,6 +233,7 @@ def test_the_video_shows_the_game_that_was_scored(script, train, spy):
     [
         ("--env-id CartPole-v1", "needs Atari"),
         ("--env-id Pong-v4", "frame skip of 4"),
+        ("--env-id odd_tasks:BonusPong-v0", "takes no wrappers"),
         (f"--env-kwargs '{json.dumps({'mode': 1})}'", "only the settings"),
         ("--buffer-size 100", "--n-step"),
         ("--buffer-size 1e9", "GiB; lower --buffer-size"),

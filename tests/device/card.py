@@ -47,12 +47,8 @@ class Card(TorchFunctionMode):
         if self.capturing:
             raise RuntimeError(f"{kind} during a capture")
         self.transfers.append(kind)
-        if self.warns and kind != "pinned upload":
+        if self.warns:
             warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
-
-    def upload(self, source, options):
-        pinned = isinstance(source, torch.Tensor) and place(source) == "pinned" and options.get("non_blocking")
-        self.transfer("pinned upload" if pinned else "blocking upload")
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
@@ -71,8 +67,8 @@ class Card(TorchFunctionMode):
             target, args = args[1], (args[0], CPU, *args[2:])
         elif target is None and func in _device._device_constructors():
             target = _device.CURRENT_DEVICE
-        if target is not None or kwargs.get("pin_memory"):
-            return self.create(func, args, kwargs, target is not None and torch.device(target).type == "cuda")
+        if target is not None:
+            return self.create(func, args, kwargs, torch.device(target).type == "cuda")
         if not any(on_card):
             return func(*args, **kwargs)
         if name in ("numpy", "__array__"):
@@ -83,26 +79,26 @@ class Card(TorchFunctionMode):
         strays = [x for x in inputs if place(x) != "card" and (x.ndim or name in MIXERS)]
         if name in MIXERS:
             index = args[1] if isinstance(args[1], tuple) else [args[1]]
-            for source in [*strays, *(x for x in index if isinstance(x, np.ndarray | list))]:
-                self.upload(source, kwargs)
+            for _ in [*strays, *(x for x in index if isinstance(x, np.ndarray | list))]:
+                self.transfer("upload")
         elif strays:
             raise RuntimeError(f"{name} got tensors on cuda and on the CPU")
         return marked(func(*args, **kwargs), "card")
 
     def create(self, func, args, kwargs, to_card):
         """Calls that name a device: they make a tensor there, or move one."""
-        name, pinned = func.__name__, kwargs.pop("pin_memory", False)
+        name = func.__name__
         if "device" in kwargs or name not in ("to", "cpu"):
             kwargs["device"] = CPU
         result = func(*args, **kwargs)
         if name in ("to", "cpu", "tensor", "as_tensor"):
             from_card = isinstance(args[0], torch.Tensor) and place(args[0]) == "card"
             if from_card != to_card:
-                self.upload(args[0], kwargs) if to_card else self.transfer("download")
+                self.transfer("upload" if to_card else "download")
                 result = result.clone()
             elif not to_card:
                 return result
-        return marked(result, "card" if to_card else "pinned" if pinned else "host")
+        return marked(result, "card" if to_card else "host")
 
     def sleep(self, cycles):
         """Keeps the card busy, and not the host."""
@@ -140,7 +136,7 @@ class Card(TorchFunctionMode):
         }
         cuda |= {"mem_get_info": lambda _: (80 * 2**30,) * 2, "graph_pool_handle": tuple, "_sleep": self.sleep}
         cuda |= {"Stream": nullcontext, "set_stream": lambda _: None, "current_stream": lambda: self}
-        cuda |= {"CUDAGraph": Graph, "graph": self.capture, "Event": Event}
+        cuda |= {"synchronize": lambda: None, "CUDAGraph": Graph, "graph": self.capture, "Event": Event}
         cuda |= {"is_current_stream_capturing": lambda: self.capturing}
         cuda |= {"set_sync_debug_mode": lambda mode: setattr(self, "warns", mode == "warn")}
         with (

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from card import Card
-from helpers import SCRIPTS, checkpoint, column, is_atari, is_ddpg, main_loss, tiny
+from helpers import SCRIPTS, checkpoint, column, is_ddpg, main_loss, off_policy, tiny
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -84,24 +85,27 @@ class MetaReadsZeros(TorchFunctionMode):
 
 def run_under(check, script, train, command, warm_up=3):
     """Trains. After a function's first calls with the same key, when it would be captured, `check` makes the call."""
-    checked = set()
+    checked, checking = set(), []
 
-    def graphed(function):
+    def graphed(function, agent, device):
         calls = defaultdict(int)
 
         def call(*inputs):
             key = function, repr(tree_map_only(torch.Tensor, torch.Tensor.size, inputs))
             calls[key] += 1
-            if calls[key] <= warm_up:
+            if calls[key] <= warm_up or checking:
                 return function(*inputs)
             checked.add(getattr(function, "func", function).__name__)
-            return check(key, function, inputs)
+            checking.append(function)
+            result = check(key, function, inputs)
+            checking.clear()
+            return result
 
         return call
 
     with mock.patch.object(script, "graphed", graphed):
         train(f"{command} --cuda-graphs")
-    assert len(checked) == 2
+    assert checked >= {"act", "learn" if off_policy(script) else "update"}
 
 
 def check_no_sync(script, train, command):
@@ -121,17 +125,17 @@ def check_no_cpu_tensor(script, train, command):
         return outputs
 
     def optimizer(weights, lr, **_):  # fused Adam cannot run on meta
-        return mock.Mock(param_groups=[{"lr": lr}])
+        return mock.Mock(param_groups=[{"lr": lr, "params": list(weights)}])
 
-    def with_graphs(learn, agent, buffer):
-        agent.act = script.graphed(agent.act)
-        return script.graphed(lambda *inputs: learn(agent.args, agent, buffer, *inputs))
+    def on_meta(agent, *inputs):
+        init(agent, *(torch.device("meta") if isinstance(x, torch.device) else x for x in inputs))
 
-    machine = {"set_up": lambda args, *_, **__: replace(args, device="meta"), "with_graphs": with_graphs}
+    init, make_agent = script.Agent.__init__, script.make_agent
+    machine = {"make_agent": lambda args, envs: make_agent(replace(args, device="cpu", cuda_graphs=False), envs)}
     machine["buffer_device"] = lambda _, device, cure: device
-    machine["upload"] = lambda arrays, device: {name: torch.from_numpy(x).to(device) for name, x in arrays.items()}
     with (
         mock.patch.multiple(script, **machine),
+        mock.patch.object(script.Agent, "__init__", on_meta),
         mock.patch.multiple(script.Run, log=mock.DEFAULT, checkpoint=mock.DEFAULT, suspend=lambda *_: None),
         mock.patch.multiple(torch.optim, Adam=optimizer, AdamW=optimizer),
         MetaReadsZeros(),
@@ -198,8 +202,8 @@ def rebound_state(agent, loss):
 def test_a_planted_mistake_fails(script, train, monkeypatch, check, mistake, method):
     honest = getattr(script.Agent, method)
 
-    def planted(agent, inputs):
-        first, second = honest(agent, inputs)
+    def planted(agent, *inputs):
+        first, second = honest(agent, *inputs)
         return first + 0 * mistake(agent, first.sum()), second
 
     monkeypatch.setattr(script.Agent, method, planted)
@@ -244,37 +248,42 @@ def test_a_mistake_planted_in_the_sampling_fails(script, train, monkeypatch, che
 
 
 @pytest.mark.parametrize(("script", "variant"), CASES, indirect=["script"])
-def test_a_step_makes_one_pinned_upload_and_one_download(script, train, variant, card, monkeypatch):
-    record_step, steps = script.Run.record_step, []
+def test_a_step_downloads_once_and_nothing_waits_between_learning_and_the_environments(
+    script, train, variant, card, monkeypatch
+):
+    def noted(owner, name, note):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *x, **y: card.transfers.append(note) or method(*x, **y))
 
-    def listed(self, episodes, **schedules):
-        record_step(self, episodes, **schedules)
-        steps.append(card.transfers.copy())
-        card.transfers.clear()
+    noted(script.Run, "record_update", "learnt")
+    noted(script.Environments, "step" if hasattr(script.Environments, "step") else "recv", "stepping")
+    noted(script.Run, "record_step", "|")
+    train(f"{flags(script, variant)} --cuda-graphs --log-frequency 1000" + " --num-steps 99" * (not off_policy(script)))
+    steps = " ".join(card.transfers).split("|")[1:-1]
+    assert len(steps) >= 29 and all(step.count("download") == 1 for step in steps)
+    after_learning = {
+        step.partition("learnt")[2].replace("learnt", "").split()[0] for step in steps if "learnt" in step
+    }
+    assert after_learning == ({"stepping"} if off_policy(script) else set())
 
-    monkeypatch.setattr(script.Run, "record_step", listed)
-    train(
-        f"{flags(script, variant)} --cuda-graphs --log-frequency 1000" + " --num-steps 99" * hasattr(script, "Rollout")
-    )
-    order = ["pinned upload", "download"] if script.__name__ == "ppo_control" else ["download", "pinned upload"]
-    assert steps[1:-1] == [order] * (len(steps) - 2) and len(steps) >= 30
+
+def graphed(script, function):
+    agent = SimpleNamespace(args=script.Args(cuda_graphs=True), device=torch.device("cuda"))
+    return script.graphed(function, agent, agent.device)
 
 
-@pytest.mark.once
-def test_an_upload_keeps_each_arrays_type_shape_and_values(script, card):
-    arrays = {"odd": np.uint8([1, 2, 3]), "flags": np.array([True, False]), "strided": np.arange(12.0).reshape(3, 4).T}
-    arrays |= {"short": np.int16([[-7]]), "column": np.float32([[1, 2], [3, 4]])[:, 1]}
-    sent = script.upload(arrays, torch.device("cuda"))
-    assert card.transfers == ["pinned upload"] and {x.device.type for x in sent.values()} == {"cuda"}
-    torch.testing.assert_close(
-        {name: x.cpu() for name, x in sent.items()}, tree_map_only(np.ndarray, torch.tensor, arrays)
-    )
+@pytest.mark.scripts("qrdqn_atari", "ppo_control")
+def test_evaluation_does_not_replay_a_graph_from_training(script, train, card, monkeypatch):
+    act, modes = script.Agent.act, []
+    monkeypatch.setattr(script.Agent, "act", lambda self, *x: modes.append(self.online.training) or act(self, *x[:1]))
+    train(f"{flags(script)} --cuda-graphs --eval-episodes 1")
+    assert modes[-4:] == [False] * 4 and modes[0]
 
 
 @pytest.mark.once
 def test_a_graph_is_replayed_for_each_shape_and_python_value_without_running_python(script, card):
     calls, total = [], torch.zeros((), device="cuda")
-    add = script.graphed(lambda x, factor: calls.append(factor) or total.add_(x.sum() * factor) + 0)
+    add = graphed(script, lambda x, factor: calls.append(factor) or total.add_(x.sum() * factor) + 0)
     cases = [(1, 1), (1, 10), (2, 10)] * 6
     results = [add(torch.full((size,), i, device="cuda"), factor) for i, (size, factor) in enumerate(cases)]
     assert [x.item() for x in results] == np.cumsum(
@@ -287,7 +296,7 @@ def test_a_graph_is_replayed_for_each_shape_and_python_value_without_running_pyt
 def test_the_plain_calls_get_the_layout_of_the_capture(script, card):
     """Or a compiled function would compile again while it is captured."""
     strides = []
-    double = script.graphed(lambda x: strides.append(x.stride()) or 2 * x)
+    double = graphed(script, lambda x: strides.append(x.stride()) or 2 * x)
     for _ in range(4):
         double(torch.ones(3, 5, device="cuda")[:, :2])
     assert strides == [(2, 1)] * 4
@@ -309,7 +318,7 @@ def test_a_compiled_run_matches_compiles_before_a_capture_and_loads_without_comp
         frames.clear()
         train(f"{tiny(script)} --total-timesteps 80 --log-frequency 20 --run-dir {name} {flag}")
     assert 0 < frames[2] == frames[-1]
-    compiled_part = {"ddpg_continuous": "critic_gradients", "ppo_control": "gradient"}.get(script.__name__, "loss")
+    compiled_part = "update" if hasattr(script, "compiled") else "loss"
     assert [function.__name__ for (function,) in compiles].count(compiled_part) == 1
     compiled, eager = (column(name, "progress", main_loss(script)) for name in ("compiled", "eager"))
     assert compiled == pytest.approx(eager, rel=1e-4)
@@ -317,9 +326,9 @@ def test_a_compiled_run_matches_compiles_before_a_capture_and_loads_without_comp
     assert train("--resume compiled --no-compile --total-timesteps 100")["updates"] == 25
 
 
-def test_denormal_floats_count_as_zero(script):
+def test_denormal_floats_count_as_zero(script, train):
     torch.set_flush_denormal(False)
     denormal = torch.tensor(1e-40)
     assert (denormal * 1e30).item() > 0
-    script.set_up(script.Args(device="cpu", threads=1), *[False] * is_atari(script))
+    train(f"{tiny(script)} --total-timesteps 1")
     assert (denormal * 1e30).item() == 0

@@ -1,14 +1,16 @@
 """The checks for a CUDA device. `make gpu` runs them."""
 
 import json
+import shlex
 import warnings
-from itertools import pairwise
+from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, SCRIPTS, checkpoint, column, is_dqn, is_speedrun, main_loss, start, started
+from helpers import CPU, SCRIPTS, checkpoint, column, is_dqn, is_speedrun, main_loss, off_policy, start, started
+from toolkit import phases
 from torch.nn.utils import parameters_to_vector
 from variants import CASES, flags
 
@@ -19,13 +21,14 @@ every_variant = pytest.mark.parametrize(("script", "variant"), CASES, indirect=[
 @pytest.fixture
 def compare(script, train, spy, monkeypatch):
     """Trains without graphs and with them, and holds the losses and the weights to a share of their movement."""
-    starts, with_graphs = [], script.with_graphs
+    starts, make_agent = [], script.make_agent
 
-    def note_start(learn, agent, buffer):
+    def note_start(args, envs):
+        agent = make_agent(args, envs)
         starts.append({name: x.detach().cpu() for name, x in agent.online.named_parameters()})
-        return with_graphs(learn, agent, buffer)
+        return agent
 
-    monkeypatch.setattr(script, "with_graphs", note_start)
+    monkeypatch.setattr(script, "make_agent", note_start)
 
     def run(common, extra="", tolerance=1e-3):
         replays = spy(torch.cuda.CUDAGraph, "replay")
@@ -62,20 +65,24 @@ def test_a_buffer_in_main_memory_works_with_graphs(script, compare, monkeypatch)
 @pytest.fixture
 def captured(script, train, monkeypatch, spy):
     """The agent of a run with graphs, and `update()`, which replays the run's last graph for learning."""
-    found, with_graphs = SimpleNamespace(), script.with_graphs
+    found, graphed = SimpleNamespace(), script.graphed
 
-    def keep(learn, agent, buffer):
-        found.agent, found.learn = agent, with_graphs(learn, agent, buffer)
-        return lambda *inputs: vars(found).update(inputs=inputs) or found.learn(*inputs)
+    def keep(function, agent, device):
+        replay = graphed(function, agent, device)
+        if getattr(function, "func", function).__name__ != ("learn" if off_policy(script) else "update"):
+            return replay
+        return lambda *inputs: vars(found).update(agent=agent, learn=replay, inputs=inputs) or replay(*inputs)
 
     def update():
         replays.clear()
-        inputs = [torch.randperm(5, device="cuda")[:3]] if hasattr(script, "Rollout") else found.inputs
+        inputs = found.inputs
+        if not off_policy(script):  # PPO's graph is handed its minibatch
+            inputs = [inputs[0]._replace(obs=inputs[0].obs * torch.rand((), device="cuda"))]
         metrics = found.learn(*inputs)
         assert len(replays) == 1
-        return {name: x.mean().item() for name, x in (metrics[0] if isinstance(metrics, list) else metrics).items()}
+        return {name: x.mean().item() for name, x in metrics.items()}
 
-    monkeypatch.setattr(script, "with_graphs", keep)
+    monkeypatch.setattr(script, "graphed", keep)
     replays = spy(torch.cuda.CUDAGraph, "replay")
     uniform = " --priority-alpha 0" * is_speedrun(script)  # so that a seed gives the same batch again
     train(f"{flags(script)} --cuda-graphs --learning-rate 1e-30{uniform}")
@@ -123,31 +130,37 @@ def test_training_and_evaluation_share_a_graph_but_not_a_memory(script, captured
         states[i] = graph[1], eager[1]
 
 
+@pytest.mark.scripts(*(name for name in SCRIPTS if not name.startswith("ppo")))  # PPO's environments wait
 @pytest.mark.parametrize("graphs", ["--no-cuda-graphs", "--cuda-graphs"])
-def test_a_step_waits_for_the_gpu_once(script, train, monkeypatch, graphs):
-    record_step, waits = script.Run.record_step, []
+def test_the_environments_step_without_waiting_for_the_update(script, train, monkeypatch, graphs):
+    waits = defaultdict(list)
 
-    def counted(self, episodes, **schedules):
-        record_step(self, episodes, **schedules)
-        waits.append(sum("synchronizing" in str(warning.message) for warning in caught))
+    def counted(owner, name):
+        method = getattr(owner, name)
 
-    monkeypatch.setattr(script.Run, "record_step", counted)
-    extra = " --prioritized" * hasattr(script.Args, "prioritized") + " --num-steps 99" * hasattr(script, "Rollout")
+        def call(*inputs):
+            waits[name].append(sum("synchronizing" in str(warning.message) for warning in caught))
+            return method(*inputs)
+
+        monkeypatch.setattr(owner, name, call)
+
+    counted(script.Run, "next_steps")
+    counted(script.Environments, step := "recv" if is_speedrun(script) else "step")
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            train(f"{flags(script)} {extra} {graphs} --log-frequency 1000")
+            train(f"{flags(script)} {graphs}" + " --prioritized" * hasattr(script.Args, "prioritized"))
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert {after - before for before, after in pairwise(waits[-7:-1])} == {1}
+    assert waits["next_steps"][-8:] == waits[step][-8:] and len(set(waits[step][-8:])) == 8  # acting does wait
 
 
 @pytest.mark.once
-def test_the_gpus_time_counts_as_learning_though_the_host_does_not_wait(script, train, monkeypatch):
-    update = script.Agent.update
-    monkeypatch.setattr(script.Agent, "update", lambda *inputs: torch.cuda._sleep(10**8) or update(*inputs))
-    train(f"{flags(script)} --run-dir run")
-    assert column("run", "progress", "learn_share")[-1] > 0.8
+@pytest.mark.parametrize("graphs", ["--no-cuda-graphs", "--cuda-graphs"])
+def test_the_gpus_time_counts_as_learning_though_the_host_does_not_wait(script, monkeypatch, graphs):
+    record_update = script.Run.record_update
+    monkeypatch.setattr(script.Run, "record_update", lambda *x: torch.cuda._sleep(10**8) or record_update(*x))
+    assert phases.measure(script, shlex.split(f"{flags(script)} {graphs}"))["learn"] > 80
 
 
 @pytest.mark.parametrize(("first", "second"), [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")])

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -23,10 +22,10 @@ BACKENDS = ["native", "sb3"]
 @contextmanager
 def games(script, seeds, **settings):
     """Environments without random no-ops."""
-    native = partial(ale_py.AtariVectorEnv, noop_max=0)
+    native = ale_py.AtariVectorEnv
     with (
-        mock.patch.object(ale_py, "AtariVectorEnv", native),
-        mock.patch.object(script, "NoopResetEnv", lambda env, _: env),
+        mock.patch.object(ale_py, "AtariVectorEnv", lambda **options: native(**options | {"noop_max": 0})),
+        mock.patch.object(script.NoopResetEnv, "reset", lambda self, **options: self.env.reset(**options)),
     ):
         envs = script.Environments(script.Args(**settings))
         with envs.start(np.array(seeds, np.int32)):
@@ -37,8 +36,10 @@ def one_game(script, env_id, backend, **settings):
     return games(script, [5], env_id=env_id, env_backend=backend, **settings)
 
 
-def step(envs, action):
-    envs.send(np.array([action]))
+def step(envs, *actions):
+    if hasattr(envs, "step"):
+        return envs.step(np.array(actions))
+    envs.send(np.array(actions))
     return envs.recv()
 
 
@@ -71,7 +72,7 @@ def test_the_replay_returns_the_emulators_stacks(script, train, spy, backend):
     flags = """--env-id BreakoutNoFrameskip-v4 --env-kwargs '{"max_num_frames_per_episode": 402}' --num-envs 2"""
     flags += " --total-timesteps 500 --learning-starts 500 --buffer-size 400"
     train(f"{tiny_atari(script)} {flags} --env-backend {backend}")
-    batch, steps = held(adds[0][0]), [t for _, t, _ in adds]
+    batch, steps = held(adds[0][0]), [t for _, t in adds]
     assert any(t.truncated.any() for t in steps) and any((t.terminated & ~t.reset).any() for t in steps)
     for name in ("obs", "next_obs", "action"):
         np.testing.assert_array_equal(getattr(batch, name), np.concatenate([getattr(t, name) for t in steps])[-400:])
@@ -111,8 +112,7 @@ def test_sticky_actions_lose_no_serve(script):
     with envs.start(np.arange(4, dtype=np.int32)):
         age, lives = np.zeros(4), 0
         while lives < 80:
-            envs.send(np.zeros(4, int))
-            lost = envs.recv()[0].terminated
+            lost = step(envs, 0, 0, 0, 0)[0].terminated
             age, lives = np.where(lost, 0, age + 1), lives + lost.sum()
             assert age.max() < 300
 
@@ -146,8 +146,7 @@ def test_stickiness_reaches_the_emulator(script, backend, env_id, flag, sticky):
     parted = False
     with games(script, [1, 2], env_id=env_id, env_backend=backend, sticky_actions=flag) as envs:
         for t in range(60):
-            envs.send(np.full(2, 2 + t % 2))
-            envs.recv()
+            step(envs, 2 + t % 2, 2 + t % 2)
             parted |= not np.array_equal(*envs.obs)
     assert envs.protocol["repeat_action_probability"] == sticky
     assert parted == (sticky > 0)
@@ -212,7 +211,7 @@ def test_the_frames_in_the_last_observation_before_a_time_limit(script, backend,
 def test_an_action_out_of_range_raises_instead_of_hanging(script):
     with one_game(script, "PongNoFrameskip-v4", "native") as envs, pytest.raises(IndexError, match="out of bounds"):
         step(envs, 0)  # the first action is replaced by FIRE
-        envs.send(np.array([6]))
+        step(envs, 6)
 
 
 @pytest.mark.dqns

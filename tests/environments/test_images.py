@@ -34,7 +34,7 @@ def test_an_image_is_stored_exactly_and_reaches_convolutions_scaled(script, trai
     train(f"{tiny(script)} {images(**kwargs)} --total-timesteps 4 --run-dir run")
     run, real = runs[0][0], np.array([np.atleast_3d(x).transpose(axes).reshape(shape) for x in Images.shown[-5:-1]])
     encoder = next(x for x in run.agent.online.modules() if isinstance(x, script.Encoder))
-    stored = held(run.buffer).obs if hasattr(script, "ReplayBuffer") else run.buffer.batch.obs
+    stored = held(run.buffer).obs if hasattr(script, "ReplayBuffer") else run.buffer.obs.flatten(0, 1)
     assert stored.dtype == (torch.float32 if real.dtype == np.float32 else torch.uint8)
     assert encoder.seen(stored).shape == (4, *shape) and encoder.seen(stored).numpy().tobytes() == real.tobytes()
     convs.clear()

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from helpers import REFERENCES, checkpoint, counter, is_atari, is_ddpg, is_dqn, start, tiny
+from helpers import REFERENCES, checkpoint, counter, is_ddpg, is_dqn, start, tiny
 from toy_envs import Counter
 
 
@@ -71,8 +71,7 @@ def test_a_wrong_flag(refused, flags, phrase):
         ("--env-id Pendulum-v1", "Discrete"),
         ("--env-id Pong-v4", "PongNoFrameskip-v4 or ALE/Pong-v5"),
         ("""--env-kwargs '{"obs_type": "ram"}'""", "RGB"),
-        ("""--env-kwargs '{"mode": 1}'""", "--env-backend sb3"),
-        ("""--env-kwargs '{"max_episode_steps": 50}'""", "--env-backend sb3"),
+        ("""--env-kwargs '{"obs_type": "rgb"}' --obs-type ram""", "give only --obs-type ram"),
         ("--env-id CartPole-v1 --sticky-actions 0.25", "--sticky-actions"),
         ("--env-id CartPole-v1 --obs-type ram", "--obs-type"),
     ],
@@ -266,12 +265,13 @@ def test_a_card_that_pytorch_lists_but_cannot_use_points_to_the_cpu(refused, mon
     refused("", "cannot use cuda", "no kernel image", "--device cpu")
 
 
-def test_auto_never_picks_mps(script, monkeypatch):
+def test_auto_never_picks_mps(script, train, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert script.set_up(script.Args(threads=1), *[False] * is_atari(script)).device == "cpu"
+    train(f"{tiny(script)} --device auto --total-timesteps 1 --run-dir run")
+    assert json.loads(Path("run/config.json").read_text())["machine"]["device"] == "cpu"
 
 
 @pytest.mark.dqns
 def test_the_smallest_replay_that_is_accepted_still_learns(script, train):
-    assert train(f"{counter(script, length=1)} --n-step 9 --buffer-size 17 --total-timesteps 80")["updates"] == 20
+    assert train(f"{counter(script, length=1)} --n-step 9 --buffer-size 17 --total-timesteps 80")["updates"] == 18

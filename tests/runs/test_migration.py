@@ -68,7 +68,7 @@ def test_a_run_evaluates_with_the_same_policy_and_resumes_with_its_logs_and_repl
     result = run(script, "--resume run --total-timesteps 120")
     assert result["steps"] == 120 and result["updates"] > old["counters"]["updates"]
     assert ("No saved replay" in capsys.readouterr().out) != had_replay
-    if "train_frequency" in old["settings"]:  # what was due in a refill is made up
+    if "train_frequency" in old["settings"]:  # a refill costs no update
         assert result["updates"] == (120 - 24) // old["settings"]["train_frequency"]
     assert Path("run/episodes.csv").read_text().startswith(episodes)
     for key in progress[0]:

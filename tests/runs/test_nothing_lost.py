@@ -1,4 +1,4 @@
-"""However a run is stopped, and however its resume fails, what it had is kept and what it owes is made up."""
+"""However a run is stopped, and however its resume fails, what it had is kept."""
 
 import errno
 import json
@@ -23,14 +23,14 @@ def killed(script, train, monkeypatch):
     """`killed(flags, step)` trains until that step is under way, and leaves without saving."""
 
     def run(flags, step):
-        def lap(self, phase):
-            if self.step >= step:
+        def record_step(self, episodes, **schedules):
+            if self.step > step:
                 raise ChildProcessError
-            original(self, phase)
+            original(self, episodes, **schedules)
 
-        original = script.Run.lap
+        original = script.Run.record_step
         with monkeypatch.context() as patch, pytest.raises(ChildProcessError):
-            patch.setattr(script.Run, "lap", lap)
+            patch.setattr(script.Run, "record_step", record_step)
             patch.setattr(script.Run, "suspend", lambda *_: None)
             train(flags)
 
@@ -134,7 +134,7 @@ def test_a_log_that_an_editor_has_saved_is_resumed(script, train, edit):
     train(f"{counter(script)} --total-timesteps 9 --run-dir run")
     (path := Path("run/episodes.csv")).write_text(edit(path.read_text()), "utf-8")
     train("--resume run --total-timesteps 15")
-    assert column("run", "episodes", "step") == [3, 6, 9, 12, 15]
+    assert column("run", "episodes", "step") == [3, 6, 9, 11, 14]  # the refill took one step
 
 
 def test_a_failed_save_keeps_the_old_replay_and_the_run_goes_on(script, train, interrupted, monkeypatch, spy):
@@ -151,7 +151,7 @@ def test_a_failed_save_keeps_the_old_replay_and_the_run_goes_on(script, train, i
         interrupted("--resume run", 42)
     assert Path("run/replay.pt").read_bytes() == old and checkpoint("run")["counters"]["step"] == 42
     adds = spy(script.ReplayBuffer, "add") if is_dqn(script) else None
-    assert train("--resume run")["updates"] == 15
+    assert train("--resume run")["updates"] == (15 if off_policy(script) else 42 // 4 + 18 // 4)
     assert adds is None or len(adds[0][0]) == 21 + 18
 
 
@@ -175,59 +175,70 @@ def test_another_runs_replay_is_refused(script, train, interrupted):
     with pytest.raises(script.UsageError, match="from another run"):
         train("--resume run")
     os.remove("run/replay.pt")
-    assert train("--resume run")["updates"] == 10
+    assert train("--resume run")["updates"] == (10 if off_policy(script) else 21 // 4 + 19 // 4)
 
 
 @pytest.mark.parametrize(
     ("how", "total", "num_envs"), [("extended", 90, 1), ("extended", 150, 3), ("killed", 90, 3), ("killed", 150, 1)]
 )
-def test_a_run_ends_with_as_many_updates_as_an_unbroken_one(script, train, killed, how, total, num_envs):
-    """The refill takes 42 steps from step 66, so that of the shorter run outlasts it."""
+def test_a_run_without_its_buffer_skips_no_update(script, train, killed, how, total, num_envs):
+    """The refill takes 42 steps, which is more than the shorter run has left. PPO's new rollouts start at step 66."""
     flags = f"{counter(script)} --num-envs {num_envs} --checkpoint-frequency 66"
     flags += " --learning-starts 42" if off_policy(script) else f" --num-steps {15 // num_envs}"
     if how == "extended":
         train(f"{flags} --total-timesteps 66 --run-dir run")
     else:
         killed(f"{flags} --total-timesteps {total} --run-dir run", 78)
-    expected = total // 4 - 42 // 4 if off_policy(script) else total // 15
+    expected = total // 4 - 42 // 4 if off_policy(script) else 66 // 15 + (total - 66) // 15
     assert train(f"--resume run --total-timesteps {total}")["updates"] == expected
 
 
 @pytest.mark.scripts("dqn_atari", "qrdqn_atari", "speedrun_atari")
-def test_owed_updates_wait_for_the_refill_survive_stops_and_get_their_own_rates(
-    script, train, interrupted, monkeypatch
-):
+def test_updates_wait_for_the_refill_which_survives_a_stop_and_is_off_the_count(script, train, monkeypatch, capsys):
     flags = "--learning-starts 20 --learning-rate 0.001" + " --anneal-lr" * hasattr(script.Args, "anneal_lr")
     train(f"{tiny_atari(script)} {flags} --total-timesteps 24 --run-dir run")
-    record_update, seen = script.Run.record_update, []
+    add, update, held, seen = script.ReplayBuffer.add, script.Agent.update, [], []
 
-    def recorded(self, metrics):
-        seen.append((self.step, 1000 * self.agent.optimizer.param_groups[0]["lr"].item()))
-        if len(seen) == 2:
+    def adding(buffer, transition):
+        add(buffer, transition)
+        held.append(len(buffer))
+        if len(held) == 7:
             signal.raise_signal(signal.SIGTERM)
-        record_update(self, metrics)
 
-    monkeypatch.setattr(script.Run, "record_update", recorded)
-    interrupted("--resume run --total-timesteps 40", 34)
-    with pytest.raises(SystemExit, match="143"):  # amid the owed updates, in the last step, with the emulator at work
-        train("--resume run")
-    assert len(seen) == 2 and train("--resume run")["updates"] == 5
-    assert seen == [(39, pytest.approx(1 - step / 40)) for step in (28, 32, 36, 39)]
+    def updating(agent, *batch):
+        seen.append((held[-1], 1000 * agent.optimizer.param_groups[0]["lr"].item()))
+        return update(agent, *batch)
+
+    monkeypatch.setattr(script.ReplayBuffer, "add", adding)
+    monkeypatch.setattr(script.Agent, "update", updating)
+    with pytest.raises(SystemExit, match="143"):
+        train("--resume run --total-timesteps 40")
+    assert "refilling it with 20 steps" in capsys.readouterr().out and checkpoint("run")["counters"]["step"] == 24
+    assert train("--resume run")["updates"] == 5 and held == list(range(1, 20 + 16 + 1))
+    assert seen == [(20 + step - 24, pytest.approx(1 - step / 40)) for step in (27, 31, 35, 39)]
 
 
-@pytest.mark.scripts("ppo_atari")
-def test_a_rollout_learns_only_from_the_steps_that_were_not_lost(script, train, interrupted, killed, spy, monkeypatch):
-    flags = f"{counter(script, length=99, rewards=list(range(99)))} --num-steps 10 --checkpoint-frequency 7"
-    interrupted(f"{flags} --total-timesteps 20 --run-dir run", 5)  # this replay.pt is stale by step 7
+@pytest.mark.off_policy
+def test_the_episodes_of_a_refill_are_not_logged(script, train, spy):
+    train(f"{counter(script)} --learning-starts 12 --total-timesteps 15 --run-dir run")
+    steps = spy(Counter, "step")
+    train("--resume run --total-timesteps 21")
+    refill = 9 if hasattr(script.Args, "memory") else 12  # SAC-discrete counts each episode's first row too
+    assert len(steps) == refill + 6 and column("run", "episodes", "step") == [3, 6, 9, 12, 15, 18, 21]
+
+
+@pytest.mark.scripts("ppo_atari", "ppo_control")
+def test_a_lost_rollout_is_replaced_by_a_whole_new_one(script, train, interrupted, killed, spy, monkeypatch, capsys):
+    flags = f"{counter(script, length=99)} --num-steps 10 --checkpoint-frequency 7 --learning-rate 0.001"
+    interrupted(f"{flags} --total-timesteps 30 --run-dir run", 5)  # this replay.pt is stale by step 7
     killed("--resume run", 8)
     updates, rates, step = spy(script.Agent, "update"), [], torch.optim.Adam.step
     monkeypatch.setattr(torch.optim.Adam, "step", lambda x: rates.append(x.param_groups[0]["lr"].item()) or step(x))
     train("--resume run")
-    assert rates == pytest.approx([1e-3 * 3 / 10, 1e-3 / 2])  # three steps must not move the policy as ten would
-    first, second = (sorted(batch.obs[:, 0, 1].tolist()) for _, batch in updates)
-    assert first == [0] * 4 + [1] * 3 + [2] * 3 and second == list(range(3, 13))
-    batch = updates[0][1]
-    assert len({*zip(batch.obs[:, 0, 1].tolist(), batch.advantage.tolist(), batch.action.tolist(), strict=True)}) == 3
+    assert "a whole new rollout" in capsys.readouterr().out
+    assert rates == pytest.approx([1e-3 * (1 - 7 / 30), 1e-3 * (1 - 17 / 30)])
+    first, second = (sorted(batch.obs.flatten(1)[:, 1].tolist()) for _, batch in updates)
+    assert first == list(range(10)) and second == list(range(10, 20))
 
 
 @pytest.mark.scripts("sacd_rnn_pomdp")

@@ -119,7 +119,7 @@ def test_an_empty_saved_replay_is_refilled(script, train, monkeypatch):
         train("--resume run --eval-episodes 1")
     assert Path("run/replay.pt").exists()
     train("--resume run --total-timesteps 70")
-    assert column("run", "progress", "updates")[3:] == [5, 5, 10, 12]
+    assert column("run", "progress", "updates")[3:] == [5, 7, 10, 12]
 
 
 def test_a_moved_run_folder_resumes_where_it_is(script, train, interrupted):
@@ -144,8 +144,8 @@ def wait_for_step(process, step):
 )
 def test_a_real_process_is_stopped_and_resumed(script, train, number):
     flags = f"{counter(script)} --total-timesteps 1e7 --log-frequency 50 --checkpoint-frequency 300"
-    warm_up = 40 * off_policy(script)
-    flags += " --learning-starts 40" * off_policy(script)
+    warm_up = 48 * off_policy(script)
+    flags += " --learning-starts 48" * off_policy(script)
     process = start(script, shlex.split(f"{flags} --run-dir run"))
     try:
         wait_for_step(process, 400)

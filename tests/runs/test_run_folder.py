@@ -63,7 +63,7 @@ def test_the_files_of_a_run(script, train, spy):
     rows = table("run", "progress")
     assert [(row["step"], row["updates"]) for row in rows] == [(16, 4), (32, 8), (40, 10)]
     assert rows[1][loss] == pytest.approx(np.mean([losses[loss].item() for _, losses in records[4:8]]))
-    assert [row["env_share"] + row["act_share"] + row["learn_share"] for row in rows] == pytest.approx([1] * 3)
+    assert not [name for name in rows[0] if name.endswith("_share")]
 
     board = EventAccumulator("run").Reload()
     assert [event.value for event in board.Scalars("charts/episodic_return")] == [3] * 12
@@ -130,7 +130,7 @@ def test_an_edited_copys_run_opens_with_the_script_in_its_folder(script):
     flags = shlex.split(f"{counter(script)} --total-timesteps 8 --run-dir run")
     assert start(SimpleNamespace(__file__="mine.py"), flags).wait() == 0
     Path("mine.py").unlink()
-    with pytest.raises(script.UsageError, match=r"lacks the settings \['mine'\].*run/script.py"):
+    with pytest.raises(script.UsageError, match=r"lacks the settings \['mine'\]; open run with the run's script.py"):
         script.parse_args(["--resume", "run"])
     out, _ = start(
         SimpleNamespace(__file__="run/script.py"), ["--resume", "run", "--total-timesteps", "16"]
@@ -226,7 +226,7 @@ def test_each_evaluation_episode_is_streamed_to_a_video(script, train, spy, monk
     flags = f"{tiny_atari(script)} --env-id BreakoutNoFrameskip-v4" if atari else tiny(script)
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     train(f"{flags} --total-timesteps 16 --run-dir run")
-    sends, frames = spy(script.Environments, "send"), spy(Format.Writer, "append_data")
+    sends, frames = spy(script.Environments, "step"), spy(Format.Writer, "append_data")
     monkeypatch.setattr(script, "epsilon_greedy", lambda *_: np.array([int(len(frames) != len(sends) + 1) * 99]))
     train("--evaluate run --capture-video --eval-episodes 2")  # action 99, an error, unless the frame is written
     videos = [imageio.mimread(path, memtest=False) for path in sorted(Path("run/videos").iterdir())]

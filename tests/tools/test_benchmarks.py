@@ -1,5 +1,8 @@
 """The benchmark programs run, and refuse a comparison of unequal work. No test here looks at a time."""
 
+import re
+import shlex
+import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,8 +16,8 @@ import pytest
 import speed
 import step_time
 import sticky
-from helpers import counter, tiny_atari
-from toolkit import machine
+from helpers import SCRIPTS, counter, is_speedrun, tiny_atari
+from toolkit import machine, phases
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +50,7 @@ def test_solved_and_unsolved_runs_are_both_collected(monkeypatch):
 def test_the_bytes_of_a_step():
     pomdp.replay(steps=1400, out=Path())
     (row,) = [row for row in speed.read_rows(Path("sacd_replay_bytes.csv")) if row["env_id"] == "DelayedCatch"]
-    assert (row["observation"], float(row["step"])) == ("49", pytest.approx((49 + 9 + 12) * 70 / 69, abs=0.01))
+    assert (row["observation"], float(row["step"])) == ("49", pytest.approx((49 + 9 + 8) * 70 / 69, abs=0.01))
 
 
 def test_unequal_work_is_refused():
@@ -119,6 +122,37 @@ def test_the_profile_finds_the_kernels_that_a_script_uses(short_periods):
     (row,) = speed.read_rows(Path("step_parts.csv"))
     assert [name for name in step_time.KERNELS if float(row[name])] == ["convolutions", "linear", "adam"]
     assert sum(float(row[phase]) for phase in ("env", "act", "learn")) == pytest.approx(100, abs=0.1)
+
+
+@pytest.mark.scripts(*SCRIPTS)
+@pytest.mark.parametrize("slow", phases.PHASES)
+def test_time_counts_in_the_phase_that_took_it(script, monkeypatch, slow):
+    """The clock moves only in one method."""
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    buffer = next(
+        getattr(script, x) for x in ("ReplayBuffer", "FlatReplay", "SequenceReplay", "Rollout") if hasattr(script, x)
+    )
+    owner, name = {"env": (buffer, "add"), "act": (script.Agent, "act"), "learn": (script.Run, "record_update")}[slow]
+    method = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *x: setattr(clock, "now", clock.now + 1) or method(*x))
+    monkeypatch.setattr(phases, "time", clock)
+    flags = tiny_atari(script) if is_speedrun(script) else counter(script)
+    row = phases.measure(script, shlex.split(f"{flags} --total-timesteps 44"))
+    drained = (script.__name__, slow) == ("ppo_atari", "act")  # it values each rollout's last step with `act` too
+    assert row[slow] > 60 if drained else (row[slow], row["step_ms"]) == (100, 250 if slow == "learn" else 1000)
+
+
+@pytest.mark.once
+def test_a_copy_is_timed_with_its_own_flags_and_leaves_no_run(script, capsys):
+    shutil.copy(script.__file__, "my.py")
+    step_time.one_script(Path("my.py"), shlex.split(f"{counter(script)} --total-timesteps 40"))
+    shares = re.fullmatch(
+        r"a step takes \S+ ms: environment (\d+)%, acting (\d+)%, learning (\d+)%\n", capsys.readouterr().out
+    )
+    assert sum(map(int, shares.groups())) == pytest.approx(100, abs=1) and not Path("runs").exists()
+    for path, phrase in {"my.py": "raise --total-timesteps", "other.py": "not a file"}.items():
+        with pytest.raises(SystemExit, match=phrase):
+            step_time.one_script(Path(path), shlex.split(f"{counter(script)} --total-timesteps 2"))
 
 
 def test_sampling_is_timed_on_full_replays():

@@ -14,7 +14,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from helpers import REFERENCES, ROOT, SCRIPTS, is_atari, is_speedrun, tiny, tiny_atari
+from helpers import ROOT, SCRIPTS, is_atari, is_speedrun, tiny, tiny_atari
 from packaging.requirements import Requirement
 
 pytestmark = pytest.mark.scripts(*SCRIPTS)
@@ -103,21 +103,23 @@ def but(*names):
 DQNS, PPOS, CONTROL = ["dqn_atari", "qrdqn_atari"], ["ppo_atari", "ppo_control"], ["ddpg_continuous", "ppo_control"]
 SHARED = [  # scripts, and the definitions that they keep word for word
     (SCRIPTS, "UsageError atomic load number buffer_device env_seeds main FORMAT SOURCE Size Count Share Json Free"),
-    (SCRIPTS, "upload with_graphs graphed load_agent evaluate_saved tensors_of"),
-    (SCRIPTS, "open_folder note_signal stop_if_signalled finished lap record_update report judge log write rewrite"),
-    (SCRIPTS, "check_finite checkpoint restore"),  # the rest of `Run` knows of torchrun in PPO
-    (but(*PPOS), "Run steps_due"),
-    (PPOS, "Run join_processes average copy_first_process epochs learn clipped_policy_loss value_loss"),
-    (REFERENCES, "conform leaves"),
-    (but("speedrun_atari", "ddpg_continuous"), "Checked learning_rate_at"),
+    (SCRIPTS, "graphed parts_of networks_of evaluate_saved"),
+    (SCRIPTS, "open_folder note_signal stop_if_signalled finished record_update judge log write rewrite"),
+    (SCRIPTS, "check_finite checkpoint"),  # the rest of `Run` knows of torchrun in PPO
+    (but("ppo_control"), "load_agent"),
+    (but(*PPOS), "Run"),
+    (PPOS, "Run join_processes joined average learn learning_rate_at clipped_policy_loss value_loss"),
+    (but("speedrun_atari", "sacd_rnn_pomdp"), "conform"),
+    (but("speedrun_atari", "ddpg_continuous"), "Checked"),
     (but("speedrun_atari", *CONTROL), "legal_actions"),
-    ([*DQNS, "ppo_atari", "speedrun_atari"], "Transition of_action set_up init_from"),
-    ([*DQNS, "ppo_atari"], "Environments make_env Flat channels_first fit_convs atari_rules Body Encoder load_policy"),
+    ([*DQNS, "ppo_atari", "speedrun_atari"], "Transition of_action init_from"),
+    ([*DQNS, "ppo_atari"], "Environments make_env atari_rules native_options make_agent"),
+    ([*DQNS, "ppo_atari"], "Flat channels_first fit_convs Body Encoder"),
     ([*DQNS, *PPOS], "parse_args"),
     ([*DQNS, "speedrun_atari"], "ReplayBuffer Batch"),
     (DQNS, "evaluate epsilon_at epsilon_greedy Policy"),
-    (["ddpg_continuous", "sacd_rnn_pomdp"], "MLP evaluate parse_args"),
-    (CONTROL, "set_up init_from"),
+    (["ddpg_continuous", "sacd_rnn_pomdp"], "MLP"),
+    (CONTROL, "compiled"),
 ]
 
 

@@ -1,0 +1,63 @@
+"""Run folders that release 0.2.0 wrote (format2/write_runs.py) open as they are."""
+
+import importlib
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import CPU, SCRIPTS, checkpoint, column, main_loss, table
+
+ARCHIVE = Path(__file__).parent / "format2/runs.zip"
+with zipfile.ZipFile(ARCHIVE) as archive:
+    NAMES = sorted(Path(name).stem for name in archive.namelist() if "/" not in name and name.endswith(".json"))
+
+
+def unpack(name):
+    """The run's script, and what release 0.2.0 found in it."""
+    with zipfile.ZipFile(ARCHIVE) as archive:
+        archive.extractall(members=[x for x in archive.namelist() if x.startswith((f"{name}/", f"{name}."))])
+    return importlib.import_module(checkpoint(name)["algorithm"]), json.loads(Path(f"{name}.json").read_text())
+
+
+def test_every_script_is_among_the_runs():
+    assert {unpack(name)[0].__name__ for name in NAMES} == set(SCRIPTS)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_run_evaluates_to_the_same_scores_and_resumes(name):
+    script, expected = unpack(name)
+    returns = script.train(script.parse_args(["--evaluate", name]))["eval_returns"]
+    assert returns == pytest.approx(expected["returns"], rel=1e-4)
+
+    before, episodes = table(name, "progress"), Path(name, "episodes.csv").read_text()
+    result = script.train(script.parse_args(["--resume", name, "--eval-episodes", "0"]))
+    assert result["steps"] == 120 and result["updates"] > before[-1]["updates"]
+    assert Path(name, "episodes.csv").read_text().startswith(episodes)
+    assert column(name, "progress", "step") == column(".", name, "step")
+    assert column(name, "progress", "act_share")[: len(before)] == [row["act_share"] for row in before]
+    if "extended" not in name and name != "sacd":  # with the same buffer, moments and draws, it goes on as it did then
+        for key in ("updates", main_loss(script)):
+            assert column(name, "progress", key) == pytest.approx(column(".", name, key), rel=1e-3, nan_ok=True)
+
+
+@pytest.mark.parametrize("name", ["ppo_extended", "control_extended"])
+def test_the_blank_rows_of_a_lost_rollout_are_not_learnt_from(name, spy):
+    script, _ = unpack(name)
+    adds, drains = spy(script.Rollout, "add"), spy(script.Rollout, "drain")
+    script.train(script.parse_args(["--resume", name, "--total-timesteps", "102", "--eval-episodes", "0"]))
+    assert len(adds) == 11 and not drains  # a whole new rollout takes twelve
+
+
+def test_the_sequence_replay_gives_every_step_that_it_gave():
+    script, expected = unpack("sacd")
+    args = script.parse_args(["--resume", "sacd"])
+    buffer = script.SequenceReplay(args, script.Environments(args).parts, CPU)
+    buffer.load_state_dict(torch.load("sacd/replay.pt"))
+    groups = buffer.sample(20_000, buffer.room, CPU)
+    steps, counts = torch.cat([rows["observation"][1:][mask] for rows, mask in groups]).unique(
+        dim=0, return_counts=True
+    )
+    assert set(map(tuple, expected["steps"])) <= set(map(tuple, steps.tolist()))
+    assert counts.max() < 1.2 * counts.min() and all((rows["action"][1:][mask] >= 0).all() for rows, mask in groups)
