@@ -96,7 +96,7 @@ class Args:
     device: Free[str] = "auto"  # cpu, cuda, cuda:1, mps; auto is CUDA if there is one, else the CPU
     precision: Free[Literal["auto", "fp32", "bf16"]] = "auto"  # auto is fp32; bf16 applies to the hidden layers
     threads: Free[Size | Literal["auto"]] = "auto"  # cores to use; auto is PyTorch's choice
-    compile: Free[bool] = False  # run the updates through torch.compile
+    compile: Free[bool] = False  # run the losses and their gradients through torch.compile
     cuda_graphs: Free[bool] = False  # replay acting and learning as CUDA graphs
 
 
@@ -180,8 +180,8 @@ class Agent:
         weights = self.online.parameters()  # one Adam serves both networks: a step passes over those without a gradient
         self.optimizer = torch.optim.Adam(weights, args.learning_rate, fused=True, capturable=args.cuda_graphs)
         if args.compile:
-            self.update = compiled(self.update, device)  # type: ignore[method-assign]
-            self.update_actor = compiled(self.update_actor, device)  # type: ignore[method-assign]
+            self.critic_backward = compiled(self.critic_backward, device)  # type: ignore[method-assign]
+            self.actor_backward = compiled(self.actor_backward, device)  # type: ignore[method-assign]
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
@@ -204,23 +204,31 @@ class Agent:
         obs = self.normalizer(batch.obs)
         return -self.online.q(obs, self.online.mu(obs)).mean()
 
+    def critic_backward(self, batch: Batch) -> dict[str, Tensor]:
+        loss, q_values = self.loss(batch)
+        loss.backward()
+        return {"qf1_loss": loss.detach(), "qf1_values": q_values}
+
+    def actor_backward(self, batch: Batch) -> Tensor:
+        loss = self.actor_loss(batch)
+        loss.backward(inputs=list(self.online.actor.parameters()))  # the critic's weights get no gradient
+        return loss.detach()
+
     def update(self, batch: Batch) -> dict[str, Tensor]:
         """One step of the critic. Whatever this returns is logged, as its mean."""
         self.optimizer.zero_grad()
-        loss, q_values = self.loss(batch)
-        loss.backward()
+        metrics = self.critic_backward(batch)
         self.optimizer.step()
-        return {"qf1_loss": loss.detach(), "qf1_values": q_values}
+        return metrics
 
     def update_actor(self, batch: Batch) -> Tensor:
         """One step of the actor, and of both targets."""
         self.optimizer.zero_grad()
-        loss = self.actor_loss(batch)
-        loss.backward(inputs=list(self.online.actor.parameters()))  # the critic's weights get no gradient
+        loss = self.actor_backward(batch)
         self.optimizer.step()
         with torch.no_grad():
             torch._foreach_lerp_([*self.target.parameters()], [*self.online.parameters()], self.args.tau)
-        return loss.detach()
+        return loss
 
     def state_dict(self) -> dict[str, Any]:
         return {name: x.detach() if isinstance(x, Tensor) else x.state_dict() for name, x in parts_of(self).items()}
@@ -496,10 +504,10 @@ def make_agent(args: Args, envs: Environments) -> Agent:
     return Agent(args, envs.obs_size, envs.action_size, torch.device(name))
 
 
-def compiled(update: Callable, device: torch.device) -> Any:
+def compiled(function: Callable, device: torch.device) -> Any:
     torch._dynamo.config.trace_autograd_ops = True  # so that a loss and its gradient compile together
     options: Any = {"cpp_wrapper": device.type == "cpu"}
-    return torch.compile(update, options=options)
+    return torch.compile(function, options=options)
 
 
 def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:

@@ -630,10 +630,10 @@ def make_agent(args: Args, envs: Environments) -> Agent:
     return Agent(args, envs.obs_size, envs.actions, torch.device(name))
 
 
-def compiled(update: Callable, device: torch.device) -> Any:
+def compiled(function: Callable, device: torch.device) -> Any:
     torch._dynamo.config.trace_autograd_ops = True  # so that a loss and its gradient compile together
     options: Any = {"cpp_wrapper": device.type == "cpu"}
-    return torch.compile(update, options=options)
+    return torch.compile(function, options=options)
 
 
 def join_processes(args: Args) -> Args:

@@ -318,7 +318,7 @@ def test_a_compiled_run_matches_compiles_before_a_capture_and_loads_without_comp
         frames.clear()
         train(f"{tiny(script)} --total-timesteps 80 --log-frequency 20 --run-dir {name} {flag}")
     assert 0 < frames[2] == frames[-1]
-    compiled_part = "update" if hasattr(script, "compiled") else "loss"
+    compiled_part = {"ddpg_continuous": "critic_backward", "ppo_control": "update"}.get(script.__name__, "loss")
     assert [function.__name__ for (function,) in compiles].count(compiled_part) == 1
     compiled, eager = (column(name, "progress", main_loss(script)) for name in ("compiled", "eager"))
     assert compiled == pytest.approx(eager, rel=1e-4)
