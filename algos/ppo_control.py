@@ -948,7 +948,8 @@ def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict
     for name, space in saved["spaces"].items():
         if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
             raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
-    split_moments(saved["agent"]["optimizer"], list(agent.online.parameters()))
+    if "refill_step" in saved["counters"]:  # only release 0.2.0 saved that
+        split_moments(saved["agent"]["optimizer"]["state"], list(agent.online.parameters()))
     own, theirs = agent.state_dict(), saved["agent"]
     if odd := [name for name in own.keys() ^ theirs.keys() if name in own or isinstance(theirs[name], dict)]:
         raise UsageError(f"only one of Agent and {path} has {odd}; use the run's script.py, or --init-from")
@@ -961,13 +962,11 @@ def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> 
     return evaluate(args, agent, path if path.is_dir() else path.parent, counters["step"], counters["longest"])
 
 
-def split_moments(optimizer: dict[str, Any], weights: list[Tensor]) -> None:
+def split_moments(state: dict[int, Any], weights: list[Tensor]) -> None:
     """Release 0.2.0 saved Adam's moments for all weights as one vector."""
-    if len(optimizer["state"]) == 1:
-        flat, sizes = optimizer["state"][0], [x.numel() for x in weights]
-        for i, weight in enumerate(weights):
-            moments = {name: flat[name].split(sizes)[i].view_as(weight) for name in ("exp_avg", "exp_avg_sq")}
-            optimizer["state"][i] = moments | {"step": flat["step"].clone()}
+    flat, sizes = state.get(0, {}), [x.numel() for x in weights]
+    for i, weight in enumerate(weights if flat else []):
+        state[i] = {name: x.split(sizes)[i].view_as(weight) if x.ndim else x.clone() for name, x in flat.items()}
 
 
 def init_from(agent: Agent, path: Path) -> None:

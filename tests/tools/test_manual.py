@@ -104,6 +104,8 @@ def follow(words):
     match words:
         case ["python", program, *flags] if program.startswith("algos/"):
             train_briefly(program, *flags)
+        case ["python", "benchmark_scripts/step_time.py" as program, script, *flags] if flags:
+            run_main(program, script, *flags, "--total-timesteps", "1280", "--gradient-steps", "1", "--threads", "1")
         case ["python", "benchmark_scripts/step_time.py" as program, table]:
             parse, narrow = ddpg_continuous.parse_args, ["--hidden-sizes", "8", "--train-frequency", "16"]
             with mock.patch.object(ddpg_continuous, "parse_args", lambda flags: parse([*flags, *narrow])):
