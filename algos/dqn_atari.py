@@ -155,12 +155,13 @@ def train(args: Args) -> dict[str, Any]:
             action = epsilon_greedy(agent, envs, epsilon, run.rng)
 
             # Learn before stepping, so that a GPU works while the environments do. No period depends on E.
-            steps = run.next_steps()
+            steps = run.next_steps()  # E of them, or none while a resume refills the replay
             for step in steps:
                 if step > warm_up and step % args.train_frequency == 0:
                     if args.center_frames and run.updates == 0:
-                        agent.online.body.encoder.center(buffer.sample(1024, 1, args.gamma).next_obs)
-                        agent.sync_target()
+                        frames = buffer.sample(1024, 1, args.gamma).next_obs
+                        for encoder in (x for x in networks_of(agent).modules() if isinstance(x, Encoder)):
+                            encoder.center(frames)
                     agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
                     beta = args.priority_beta + (1 - args.priority_beta) * min(1, step / run.planned)
                     for _ in range(args.gradient_steps):
@@ -475,7 +476,7 @@ class Transition(NamedTuple):
 
 
 def make_env(args: Args, masked: bool = False) -> gym.Env:
-    """One environment, observing [K, ...]. Add your wrappers before `Checked`: training and evaluation obey them."""
+    """One environment, observing [K, ...]. Add your wrappers after `gym.make` or, for Atari alone, before `Checked`."""
     env = gym.make(args.env_id, **args.env_kwargs)
     if not isinstance(env.unwrapped, ale_py.AtariEnv):
         return Flat(Checked(env, args.action_masks, masked), images=bool(args.convs))
@@ -516,12 +517,12 @@ class Environments:
         with make_env(self.args) as env:  # its wrappers may change the spaces
             if not isinstance(actions := env.action_space, gym.spaces.Discrete):
                 raise UsageError(f"{args.env_id} has the actions {actions}; this script needs Discrete ones")
-            env.reset()  # only that shows whether it has masks
+            first = env.reset()[0]  # only that shows whether it has masks
         self.env, self.masked = env, env.get_wrapper_attr("mask") is not None
         space, self.native = env.observation_space, native_options(env) if self.atari else {}
         self.actions, self.num_actions = actions.start + np.arange(actions.n), int(actions.n)
         self.obs_shape = self.row_shape = space.shape  # what the network sees, and what is stored
-        if not self.atari or isinstance(env, gym.ObservationWrapper):  # then it is no plain stack of frames
+        if not self.atari or isinstance(env, gym.ObservationWrapper) or first[:-1].any():  # no plain stack of frames
             self.row_shape = (1, math.prod(space.shape) + self.masked * self.num_actions)
         self.dtype = torch.uint8 if space.dtype == np.uint8 else torch.float32
         image = () if self.atari else env.get_wrapper_attr("image")
@@ -565,10 +566,10 @@ class Environments:
             self.scores[i] = self.lengths[i] = 0
         if self.atari:
             if not self.native and (obs[:, 1:] != next_obs[:, :-1]).any():  # the buffer would lose the change
-                raise UsageError("a wrapper that changes stacked frames must be a gym.ObservationWrapper")
+                raise UsageError("a wrapper changes stacked frames; make it the last, and a gym.ObservationWrapper")
             lives = info["lives"] if self.native else np.array([ale.lives() for ale in self.vector.get_attr("ale")])
             lost_life = ~reset & (lives > 0) & (lives < self.lives)
-            reward, terminated, self.lives = np.sign(reward), terminated | lost_life, lives
+            reward, terminated, self.lives = np.sign(reward, dtype=np.float32), terminated | lost_life, lives
             self.must_fire = np.where(reset | lost_life, self.presses, np.maximum(self.must_fire - 1, 0))
         return Transition(obs, action, reward, next_obs, terminated, truncated, reset), episodes
 
@@ -980,6 +981,7 @@ class Run(ExitStack):
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
         with atomic(self.dir / name, "wb") as file:
             torch.save(FORMAT | state | notes, file)
+            torch.load(file.name, "cpu")  # fail now, and not at a resume, at state that cannot be read back
 
     def suspend(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind:
@@ -1057,7 +1059,7 @@ def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> 
 
 def init_from(agent: Agent, path: Path) -> None:
     """Give `agent` each layer of a saved one that has the same name and shapes. The optimisers stay fresh."""
-    saved, parts = load(path), [name for name, part in vars(agent).items() if isinstance(part, nn.Module)]
+    saved, parts = load(path), [name for name, part in parts_of(agent).items() if isinstance(part, nn.Module)]
     own = {f"{part}.{name}": x for part in parts for name, x in agent.state_dict()[part].items()}
     theirs = {f"{part}.{name}": x for part in parts for name, x in saved["agent"].get(part, {}).items()}
     if saved["settings"]["env_id"] != agent.args.env_id:  # another task has another background
@@ -1076,8 +1078,7 @@ class Policy:
     """The agent of a run folder, or of its best.pt, on the CPU. Call it with an observation for its best action."""
 
     def __init__(self, run_dir: str | Path):
-        args = parse_args([f"--evaluate={run_dir}"])
-        self.envs = envs = Environments(args)
+        self.envs = envs = Environments(args := parse_args([f"--evaluate={run_dir}"]))
         self.agent = Agent(envs.args, envs.obs_shape, envs.num_actions, torch.device("cpu"), envs.white)
         load_agent(args, envs, self.agent, Path(run_dir))
         networks_of(self.agent).eval()

@@ -144,7 +144,7 @@ def train(args: Args) -> dict[str, Any]:
         while not run.finished():
             learning_rate = learning_rate_at(args, run.step - rollout.filled * stride)  # at the rollout's start
             action, log_prob, value = agent.sample(envs.obs, run.rng)
-            chosen = envs.must_fire == 0  # not even where the policy drew FIRE too: keeping those would favour it
+            chosen = envs.must_fire == 0  # a forced FIRE trains only the value, even if the policy drew it too
             transition, episodes = envs.step(action)
             rollout.add(transition, log_prob, value, chosen)
             run.step += stride
@@ -152,8 +152,8 @@ def train(args: Args) -> dict[str, Any]:
             if rollout.filled == args.num_steps:
                 batch = rollout.drain(agent)
                 if args.center_frames and run.updates == 0:
-                    for body in agent.online.bodies:
-                        body.encoder.center(joined(batch.obs))
+                    for encoder in (x for x in networks_of(agent).modules() if isinstance(x, Encoder)):
+                        encoder.center(joined(batch.obs))
                 agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
                 for metrics in learn(args, agent, batch):
                     run.record_update(metrics)
@@ -212,7 +212,7 @@ class Agent:
         return action, log_probs[np.arange(len(obs)), action], value
 
     def loss(self, batch: Batch, whole: Batch | None = None) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss and its parts. Only chosen actions count for the policy. `batch` may be a share of `whole`."""
+        """Only chosen actions count for the policy. Under torchrun, `whole` is the minibatch of all processes."""
         args, whole, (log_probs, value) = self.args, whole or batch, self.online(batch.obs)
         log_ratio = (of_action(log_probs, batch.action) - batch.log_prob) * batch.chosen
         ratio, returns = log_ratio.exp(), batch.value + batch.advantage
@@ -428,7 +428,7 @@ class Transition(NamedTuple):
 
 
 def make_env(args: Args, masked: bool = False) -> gym.Env:
-    """One environment, observing [K, ...]. Add your wrappers before `Checked`: training and evaluation obey them."""
+    """One environment, observing [K, ...]. Add your wrappers after `gym.make` or, for Atari alone, before `Checked`."""
     env = gym.make(args.env_id, **args.env_kwargs)
     if not isinstance(env.unwrapped, ale_py.AtariEnv):
         return Flat(Checked(env, args.action_masks, masked), images=bool(args.convs))
@@ -469,12 +469,12 @@ class Environments:
         with make_env(self.args) as env:  # its wrappers may change the spaces
             if not isinstance(actions := env.action_space, gym.spaces.Discrete):
                 raise UsageError(f"{args.env_id} has the actions {actions}; this script needs Discrete ones")
-            env.reset()  # only that shows whether it has masks
+            first = env.reset()[0]  # only that shows whether it has masks
         self.env, self.masked = env, env.get_wrapper_attr("mask") is not None
         space, self.native = env.observation_space, native_options(env) if self.atari else {}
         self.actions, self.num_actions = actions.start + np.arange(actions.n), int(actions.n)
         self.obs_shape = self.row_shape = space.shape  # what the network sees, and what is stored
-        if not self.atari or isinstance(env, gym.ObservationWrapper):  # then it is no plain stack of frames
+        if not self.atari or isinstance(env, gym.ObservationWrapper) or first[:-1].any():  # no plain stack of frames
             self.row_shape = (1, math.prod(space.shape) + self.masked * self.num_actions)
         self.dtype = torch.uint8 if space.dtype == np.uint8 else torch.float32
         image = () if self.atari else env.get_wrapper_attr("image")
@@ -518,10 +518,10 @@ class Environments:
             self.scores[i] = self.lengths[i] = 0
         if self.atari:
             if not self.native and (obs[:, 1:] != next_obs[:, :-1]).any():  # the buffer would lose the change
-                raise UsageError("a wrapper that changes stacked frames must be a gym.ObservationWrapper")
+                raise UsageError("a wrapper changes stacked frames; make it the last, and a gym.ObservationWrapper")
             lives = info["lives"] if self.native else np.array([ale.lives() for ale in self.vector.get_attr("ale")])
             lost_life = ~reset & (lives > 0) & (lives < self.lives)
-            reward, terminated, self.lives = np.sign(reward), terminated | lost_life, lives
+            reward, terminated, self.lives = np.sign(reward, dtype=np.float32), terminated | lost_life, lives
             self.must_fire = np.where(reset | lost_life, self.presses, np.maximum(self.must_fire - 1, 0))
         return Transition(obs, action, reward, next_obs, terminated, truncated, reset), episodes
 
@@ -976,6 +976,7 @@ class Run(ExitStack):
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
         with atomic(self.dir / name, "wb") as file:
             torch.save(FORMAT | state | notes, file)
+            torch.load(file.name, "cpu")  # fail now, and not at a resume, at state that cannot be read back
 
     def suspend(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind and RANK == 0:
@@ -1057,7 +1058,7 @@ def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> 
 
 def init_from(agent: Agent, path: Path) -> None:
     """Give `agent` each layer of a saved one that has the same name and shapes. The optimisers stay fresh."""
-    saved, parts = load(path), [name for name, part in vars(agent).items() if isinstance(part, nn.Module)]
+    saved, parts = load(path), [name for name, part in parts_of(agent).items() if isinstance(part, nn.Module)]
     own = {f"{part}.{name}": x for part in parts for name, x in agent.state_dict()[part].items()}
     theirs = {f"{part}.{name}": x for part in parts for name, x in saved["agent"].get(part, {}).items()}
     if saved["settings"]["env_id"] != agent.args.env_id:  # another task has another background
@@ -1068,7 +1069,7 @@ def init_from(agent: Agent, path: Path) -> None:
         if layer[name] not in fresh:
             own[name].copy_(theirs[name])
     for title, layers in {"left fresh": fresh, "had no place for": {layer[x] for x in theirs.keys() - own}}.items():
-        names = sorted(name.removeprefix("online.") for name in layers if not name.startswith("target."))
+        names = sorted(name.removeprefix("online.") for name in layers)
         print(f"--init-from {title}: {', '.join(names) or 'nothing'}")
 
 
@@ -1076,8 +1077,7 @@ class Policy:
     """The agent of a run folder, or of its best.pt, on the CPU. Call it with an observation for its best action."""
 
     def __init__(self, run_dir: str | Path):
-        args = parse_args([f"--evaluate={run_dir}"])
-        self.envs = envs = Environments(args)
+        self.envs = envs = Environments(args := parse_args([f"--evaluate={run_dir}"]))
         self.agent = Agent(envs.args, envs.obs_shape, envs.num_actions, torch.device("cpu"), envs.white)
         load_agent(args, envs, self.agent, Path(run_dir))
         networks_of(self.agent).eval()

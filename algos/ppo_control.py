@@ -188,7 +188,7 @@ class Agent:
         return actions
 
     def loss(self, batch: Batch, whole: Batch | None = None) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss, and its parts and diagnostics. `batch` may be a share of `whole`."""
+        """The loss, and its parts and diagnostics. Under torchrun, `whole` is the minibatch of all processes."""
         args, (log_prob, entropy, value) = self.args, self.online(batch.obs, batch.action)
         log_ratio = log_prob - batch.log_prob
         ratio, returns = log_ratio.exp(), batch.value + batch.advantage
@@ -881,6 +881,7 @@ class Run(ExitStack):
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
         with atomic(self.dir / name, "wb") as file:
             torch.save(FORMAT | state | notes, file)
+            torch.load(file.name, "cpu")  # fail now, and not at a resume, at state that cannot be read back
 
     def suspend(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind and RANK == 0:
@@ -971,7 +972,7 @@ def split_moments(state: dict[int, Any], weights: list[Tensor]) -> None:
 
 def init_from(agent: Agent, path: Path) -> None:
     """Give `agent` each layer of a saved one that has the same name and shapes. The optimisers stay fresh."""
-    saved, parts = load(path), [name for name, part in vars(agent).items() if isinstance(part, nn.Module)]
+    saved, parts = load(path), [name for name, part in parts_of(agent).items() if isinstance(part, nn.Module)]
     parts.remove("returns")  # the scale of rewards is the new task's
     own = {f"{part}.{name}": x for part in parts for name, x in agent.state_dict()[part].items()}
     theirs = {f"{part}.{name}": x for part in parts for name, x in saved["agent"].get(part, {}).items()}
@@ -981,7 +982,7 @@ def init_from(agent: Agent, path: Path) -> None:
         if layer[name] not in fresh:
             own[name].copy_(theirs[name])
     for title, layers in {"left fresh": fresh, "had no place for": {layer[x] for x in theirs.keys() - own}}.items():
-        names = sorted(name.removeprefix("online.") for name in layers if not name.startswith("target."))
+        names = sorted(name.removeprefix("online.") for name in layers)
         print(f"--init-from {title}: {', '.join(names) or 'nothing'}")
 
 
@@ -989,8 +990,7 @@ class Policy:
     """The agent of a run folder, or of its best.pt, on the CPU. Call it with an observation for its best action."""
 
     def __init__(self, run_dir: str | Path):
-        args = parse_args([f"--evaluate={run_dir}"])
-        self.envs = envs = Environments(args)
+        self.envs = envs = Environments(args := parse_args([f"--evaluate={run_dir}"]))
         self.agent = Agent(args, envs.obs_size, envs.actions, torch.device("cpu"))
         load_agent(args, envs, self.agent, Path(run_dir))
         networks_of(self.agent).eval()

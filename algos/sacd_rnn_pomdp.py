@@ -156,7 +156,7 @@ def train(args: Args) -> dict[str, Any]:
                 action = envs.random_actions(run.rng)
 
             # Learn before stepping, so that a GPU works while the environments do. No period depends on E.
-            steps = run.next_steps()
+            steps = run.next_steps()  # E of them, or none while a resume refills the replay
             for step in steps:
                 if step > warm_up and step % args.train_frequency == 0:
                     agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
@@ -972,6 +972,7 @@ class Run(ExitStack):
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
         with atomic(self.dir / name, "wb") as file:
             torch.save(FORMAT | state | notes, file)
+            torch.load(file.name, "cpu")  # fail now, and not at a resume, at state that cannot be read back
 
     def suspend(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind:
@@ -1049,7 +1050,7 @@ def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> 
 
 def init_from(agent: Agent, path: Path) -> None:
     """Give `agent` each layer of a saved one that has the same name and shapes. The optimisers stay fresh."""
-    saved, parts = load(path), [name for name, part in vars(agent).items() if isinstance(part, nn.Module)]
+    saved, parts = load(path), [name for name, part in parts_of(agent).items() if isinstance(part, nn.Module)]
     own = {f"{part}.{name}": x for part in parts for name, x in agent.state_dict()[part].items()}
     theirs = {f"{part}.{name}": x for part in parts for name, x in saved["agent"].get(part, {}).items()}
     del theirs["online.log_alpha"]  # the temperature follows the new run's flags
@@ -1067,8 +1068,7 @@ class Policy:
     """The agent of a run folder, or of its best.pt, on the CPU. Call it with an observation for its best action."""
 
     def __init__(self, run_dir: str | Path):
-        args = parse_args([f"--evaluate={run_dir}"])
-        self.envs = envs = Environments(args)
+        self.envs = envs = Environments(args := parse_args([f"--evaluate={run_dir}"]))
         self.agent = Agent(args, envs.parts, envs.num_actions, torch.device("cpu"))
         load_agent(args, envs, self.agent, Path(run_dir))
         networks_of(self.agent).eval()

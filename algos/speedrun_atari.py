@@ -119,7 +119,7 @@ def train(args: Args) -> dict[str, Any]:
             envs.send(epsilon_greedy(agent, envs.obs, epsilon, run.rng))
 
             # Learn while the emulators run. No period depends on E.
-            steps = run.next_steps()
+            steps = run.next_steps()  # E of them, or none while a resume refills the replay
             for step in steps:
                 if step > warm_up and step % args.train_frequency == 0:
                     if run.updates == 0:
@@ -489,7 +489,7 @@ class Environments:
             episodes.append((i, float(self.scores[i]), int(self.lengths[i])))
             self.scores[i] = self.lengths[i] = 0
         lost_life = ~reset & (info["lives"] > 0) & (info["lives"] < self.lives)
-        reward, terminated, self.lives = np.sign(reward), terminated | lost_life, info["lives"]
+        reward, terminated, self.lives = np.sign(reward, dtype=np.float32), terminated | lost_life, info["lives"]
         self.must_fire = np.where(reset | lost_life, self.presses, np.maximum(self.must_fire - 1, 0))
         previous, self.obs = self.obs, obs
         return Transition(previous, self.action, reward, next_obs, terminated, truncated, reset), episodes
@@ -761,6 +761,7 @@ class Run(ExitStack):
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
         with atomic(self.dir / name, "wb") as file:
             torch.save(FORMAT | state | notes, file)
+            torch.load(file.name, "cpu")  # fail now, and not at a resume, at state that cannot be read back
 
     def suspend(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind:
@@ -838,7 +839,7 @@ def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> 
 
 def init_from(agent: Agent, path: Path) -> None:
     """Give `agent` each layer of a saved one that has the same name and shapes. The optimisers stay fresh."""
-    saved, parts = load(path), [name for name, part in vars(agent).items() if isinstance(part, nn.Module)]
+    saved, parts = load(path), [name for name, part in parts_of(agent).items() if isinstance(part, nn.Module)]
     own = {f"{part}.{name}": x for part in parts for name, x in agent.state_dict()[part].items()}
     theirs = {f"{part}.{name}": x for part in parts for name, x in saved["agent"].get(part, {}).items()}
     if saved["settings"]["env_id"] != agent.args.env_id:  # another task has another background
@@ -857,8 +858,7 @@ class Policy:
     """The agent of a run folder, or of its best.pt, on the CPU. Call it with an observation for its best action."""
 
     def __init__(self, run_dir: str | Path):
-        args = parse_args([f"--evaluate={run_dir}"])
-        self.envs = envs = Environments(args)
+        self.envs = envs = Environments(args := parse_args([f"--evaluate={run_dir}"]))
         self.agent = Agent(args, envs.num_actions, torch.device("cpu"))
         load_agent(args, envs, self.agent, Path(run_dir))
         networks_of(self.agent).eval()

@@ -1,6 +1,7 @@
 """An edit to a copy of a script does what it looks as if it does."""
 
 import json
+import pickle
 import shlex
 from pathlib import Path
 
@@ -97,15 +98,17 @@ def test_a_wrapper_that_does_nothing_changes_no_pixel(script, monkeypatch, game)
 @pytest.mark.once
 @pytest.mark.dqns
 def test_a_wrapper_that_changes_whole_stacks_is_stored_as_it_was_seen(script, spy):
-    noisy = f"gym.wrappers.TransformObservation({STACKED}, lambda x: x ^ np.uint8(random.randrange(256)), None)"
-    mine, train = edited(script, (STACKED, noisy))
-    adds = spy(mine.ReplayBuffer, "add")
-    train(f"{tiny_atari(script)} {SHORT}")
-    for name in ("obs", "next_obs"):
-        seen = np.concatenate([getattr(t, name) for _, t in adds])
-        np.testing.assert_array_equal(getattr(held(adds[0][0]), name), seen)
+    noisy = f"gym.wrappers.TransformObservation({STACKED}, lambda x: x ^ np.uint8(random.randrange(1, 256)), None)"
+    flickering = f"gym.wrappers.TransformObservation({STACKED}, lambda x: x * (random.random() < 0.5), None)"
+    for wrapped in (flickering, BONUS.format(noisy)):
+        mine, train = edited(script, (STACKED, wrapped))
+        adds = spy(mine.ReplayBuffer, "add")
+        train(f"{tiny_atari(script)} {SHORT}")
+        for name in ("obs", "next_obs"):
+            seen = np.concatenate([getattr(t, name) for _, t in adds])
+            np.testing.assert_array_equal(getattr(held(adds[0][0]), name), seen)
 
-    mine, train = edited(script, (STACKED, f"gym.Wrapper({noisy})"))
+    mine, train = edited(script, (STACKED, BONUS.format(flickering)))
     with pytest.raises(mine.UsageError, match="changes stacked frames"):
         train(f"{tiny_atari(script)} {SHORT}")
 
@@ -173,6 +176,39 @@ def test_whatever_is_set_on_the_agent_is_saved_and_restored(script, train):
     assert loaded.scale == whole["scale"] != half["scale"]
     with pytest.raises(script.UsageError, match=r"only one of Agent and run has .*extra"):
         train("--resume run --total-timesteps 36")
+    train_mine(f"{quick(script)} --total-timesteps 1 --seed 2 --init-from run --run-dir warm")
+    torch.testing.assert_close(checkpoint("warm")["agent"]["others[0]"], whole["others[0]"], rtol=0, atol=0)
+
+
+@pytest.mark.once
+def test_state_that_could_not_be_read_back_fails_at_once_and_replaces_no_checkpoint(script, train, monkeypatch):
+    train(f"{counter(script)} --total-timesteps 8 --run-dir run")
+    saved, state_dict = Path("run/checkpoint.pt").read_bytes(), script.Agent.state_dict
+    monkeypatch.setattr(script.Agent, "state_dict", lambda self: state_dict(self) | {"optimizer": np.ones(1)})
+    with pytest.raises(pickle.UnpicklingError, match="numpy"):
+        train("--resume run --total-timesteps 16")
+    assert Path("run/checkpoint.pt").read_bytes() == saved
+
+
+@pytest.mark.scripts("ppo_atari")
+def test_an_intrinsic_reward_from_a_second_network_is_learnt_from_and_not_scored(script, spy):
+    built = """        self.predictor = Body(args, obs_shape, white).to(device)
+        self.predictor_optimizer = torch.optim.Adam(self.predictor.parameters())
+"""
+    stored = "            rollout.add(transition"
+    bonus = """            error = agent.predictor(torch.as_tensor(transition.next_obs)).square().mean(1)
+            transition.reward[:] += 0.5 + 0 * error.detach().numpy()
+            agent.predictor_optimizer.zero_grad(), error.mean().backward(), agent.predictor_optimizer.step()
+"""
+    mine, train = edited(script, (BUILT, built + BUILT), (stored, bonus + stored))
+    learns = spy(mine, "learn")
+    result = train(f"{tiny_atari(script)} {SHORT} --center-frames --gamma 0 --run-dir run")
+    batch, saved = learns[-1][2], checkpoint("run")["agent"]
+    assert (batch.value + batch.advantage).tolist() == pytest.approx([0.5] * 4, abs=1e-5) and result["eval_mean"] == 0
+    assert (
+        saved["predictor"]["encoder.mean_frame"][45, 20, 0] == 87
+        and saved["predictor_optimizer"]["state"][0]["step"] == 64
+    )
 
 
 @pytest.mark.scripts(*SCRIPTS)
