@@ -131,7 +131,8 @@ def test_every_forced_fire_is_marked_whatever_the_policy_drew(script, train, bat
 
 
 def test_forced_rows_train_the_value_and_leave_the_policy_alone():
-    agent = Agent(Args(separate_critic=True), [1, 3], 4, CPU)
+    agent = Agent(Args(separate_critic=True, ent_coef=1), [1, 3], 4, CPU)
+    torch.nn.init.normal_(agent.online.actor.weight, std=0.1)  # the entropy of an even policy has no gradient
     columns = torch.randn(8, 1, 3), torch.randint(4, (8,)), -1.4 + torch.randn(8) / 20, *torch.randn(2, 8)
     mixed = Batch(*columns, tensor([1.0] * 5 + [0.0] * 3))
     mixed.log_prob[5:], mixed.advantage[5:] = -200, 50
