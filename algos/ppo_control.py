@@ -632,7 +632,7 @@ def make_agent(args: Args, envs: Environments) -> Agent:
 
 def compiled(function: Callable, device: torch.device) -> Any:
     torch._dynamo.config.trace_autograd_ops = True  # so that a loss and its gradient compile together
-    options: Any = {"cpp_wrapper": device.type == "cpu"}
+    options: Any = {"cpp_wrapper": device.type == "cpu" and WORLD == 1}  # it cannot call torch.distributed
     return torch.compile(function, options=options)
 
 

@@ -40,3 +40,6 @@ def test_two_processes_stay_equal_stop_together_and_update_as_one_on_the_joined_
             torch.testing.assert_close(process["update"], joined)
         with pytest.raises(AssertionError):
             torch.testing.assert_close(two_processes.one_update(script, slice(6))[1], joined[1])
+
+    saved = torch.load("0.pt")  # ppo_control's --compile takes in the exchange of gradients too
+    torch.testing.assert_close(saved["compiled"], saved["ppo_control"]["update"])

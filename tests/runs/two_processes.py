@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+from functools import partial
 from unittest import mock
 
 import ppo_atari
@@ -12,10 +13,11 @@ from helpers import CPU, tiny
 from torch import distributed
 
 
-def one_update(script, rows):
+def one_update(script, rows, **settings):
     """The metrics, gradient and state after an update on some of the same 12 rows."""
     torch.manual_seed(0)
-    args, obs, columns = script.Args(hidden_sizes=(8,), ent_coef=0.1), torch.randn(12, 3) * 5, torch.randn(3, 12) - 1
+    args = script.Args(hidden_sizes=(8,), ent_coef=0.1, **settings)
+    obs, columns = torch.randn(12, 3) * 5, torch.randn(3, 12) - 1
     if script is ppo_atari:
         agent, chosen = script.Agent(args, [1, 3], 4, CPU), (torch.arange(12) > 3).float()
         batch = obs[:, None], torch.randint(4, (12,)), *columns, chosen
@@ -24,6 +26,12 @@ def one_update(script, rows):
         agent.online.normalizer.observe(script.joined(obs[rows]))
     metrics = agent.update(script.Batch(*(x[rows] for x in batch)))
     return metrics, [x.grad for x in agent.optimizer.param_groups[0]["params"]], agent.online.state_dict()
+
+
+def trace_only(compile, function, options):
+    """Generating code would take half a minute."""
+    assert not options["cpp_wrapper"], "Inductor's C++ wrapper fails at a call of torch.distributed"
+    return compile(function, backend="aot_eager")
 
 
 def run(script, flags, stop_at=None):
@@ -60,4 +68,6 @@ if __name__ == "__main__":
         mock.patch("atexit.register").start()
         results[name] |= {"resumed": run(script, f"--resume {name}")}
         results[name] |= {"update": one_update(script, slice(6 * rank, 6 * rank + 6))}
+    with mock.patch.object(torch, "compile", partial(trace_only, torch.compile)):
+        results["compiled"] = one_update(ppo_control, slice(6 * rank, 6 * rank + 6), compile=True)
     torch.save(results, f"{rank}.pt")

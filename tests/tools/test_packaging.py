@@ -119,7 +119,6 @@ SHARED = [  # scripts, and the definitions that they keep word for word
     ([*DQNS, "speedrun_atari"], "ReplayBuffer Batch init_from"),
     (DQNS, "evaluate epsilon_at epsilon_greedy Policy"),
     (["ddpg_continuous", "sacd_rnn_pomdp"], "MLP"),
-    (CONTROL, "compiled"),
 ]
 
 
