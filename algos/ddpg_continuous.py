@@ -87,7 +87,7 @@ class Args:
     exp_name: str = algorithm  # part of the default run folder's name
     target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
     eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
-    eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
+    eval_frequency: Free[Count] = 0  # steps between evaluations; 0 is only the last. best.pt keeps the best
     capture_video: Free[bool] = False  # film each evaluation episode to videos/
     checkpoint_frequency: Free[Size] = 20_000  # steps between checkpoints
     log_frequency: Free[Size] = 2_000  # steps between rows of the log
@@ -116,7 +116,7 @@ def train(args: Args) -> dict[str, Any]:
     agent = make_agent(args, envs)
     if args.evaluate:
         return evaluate_saved(args, envs, agent, Path(args.evaluate))
-    buffer = FlatReplay(args.buffer_size, envs.obs_size, envs.action_size, agent.device)
+    buffer = FlatReplay(args.buffer_size, envs.obs_size, envs.action_size, agent.device, envs.dtype)
     update = graphed(partial(learn, args, agent, buffer), agent, buffer.device)
     warm_up, noise = max(args.learning_starts, args.num_envs), np.zeros((args.num_envs, envs.action_size))
 
@@ -176,7 +176,7 @@ class Agent:
         self.args, self.device = args, device
         self.online = ActorAndCritic(args, obs_size, action_size).to(device)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
-        self.normalizer = Normalizer(obs_size).to(device) if args.normalize_obs else nn.Identity()
+        self.normalizer = Normalizer(obs_size, args.device).to(device) if args.normalize_obs else nn.Identity()
         weights = self.online.parameters()  # one Adam serves both networks: a step passes over those without a gradient
         self.optimizer = torch.optim.Adam(weights, args.learning_rate, fused=True, capturable=args.cuda_graphs)
         if args.compile:
@@ -281,40 +281,45 @@ class MLP(nn.Module):
 
 
 class Normalizer(nn.Module):
-    """Standardises each input by the mean and variance of all that it has observed."""
+    """Standardises each input by the mean and variance of all that it has observed. One that never varied gives 0."""
 
-    def __init__(self, size: int):
+    def __init__(self, size: int, device: str = "cpu"):
         super().__init__()
         self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
         self.mean, self.variance = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
+        self.to(torch.float32 if device == "mps" else torch.float64)  # float32 would round a clock's seconds away
 
-    def observe(self, obs: Tensor) -> None:
-        share, shift = len(obs) / self.count.add_(len(obs)), obs.mean(0) - self.mean
-        self.variance.lerp_(obs.var(0, correction=0) + (1 - share) * shift**2, share)
-        self.mean.add_(share * shift)
+    def observe(self, x: Tensor) -> None:
+        x = x.to(self.mean.dtype)
+        mean = x[0] + (x - x[0]).mean(0)  # exact for an input that is constant, which rounding would turn into noise
+        shift, share = mean - self.mean, len(x) / self.count.add_(len(x)).to(x.dtype)
+        self.variance.lerp_((x - mean).square().mean(0) + (1 - share) * shift**2, share)
+        self.mean.lerp_(mean, share)
 
-    def forward(self, obs: Tensor) -> Tensor:
-        return ((obs - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-10, 10)
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) * self.variance.rsqrt().where(self.variance > 0, 0)).clamp(-10, 10).float()
 
 
 # ---- Buffer ----
 class FlatReplay:
     """A ring with one row for each transition, so that a batch is a single lookup. On the GPU if it fits there."""
 
-    def __init__(self, size: int, obs_size: int, action_size: int, device: torch.device):
+    def __init__(self, size: int, obs_size: int, action_size: int, device: torch.device, dtype: Any = np.float32):
         self.widths, self.rows_added = [obs_size, action_size, 1, obs_size, 1], 0
-        self.gib = 4 * size * sum(self.widths) / 2**30
+        self.gib = np.dtype(dtype).itemsize * size * sum(self.widths) / 2**30
         self.device = buffer_device(self.gib, device, "lower --buffer-size")
-        self.rows = torch.empty((size, sum(self.widths)), device=self.device)
+        self.rows = torch.empty(
+            (size, sum(self.widths)), dtype=getattr(torch, np.dtype(dtype).name), device=self.device
+        )
         self.held = torch.zeros((), dtype=torch.int64, device=self.device)  # a tensor, so that a graph sees it grow
 
     def __len__(self) -> int:
         return min(self.rows_added, len(self.rows))
 
     def add(self, t: Transition) -> None:
-        rows = np.column_stack([t.obs, t.action, t.reward, t.next_obs, t.terminated]).astype(np.float32)
+        rows = np.column_stack([t.obs, t.action, t.reward, t.next_obs, t.terminated])
         slots = (self.rows_added + np.arange(len(rows))) % len(self.rows)
-        self.rows[slots] = torch.as_tensor(rows, device=self.device)
+        self.rows[slots] = torch.as_tensor(rows, dtype=self.rows.dtype, device=self.device)
         self.rows_added += len(rows)
         self.held.fill_(len(self))
 
@@ -322,7 +327,7 @@ class FlatReplay:
         index = torch.randint(2**62, (batch_size,), device=self.device) % self.held  # randint takes no tensor as bound
         rows = self.rows.index_select(0, index)
         obs, action, reward, next_obs, terminated = rows.to(device).split(self.widths, 1)
-        return Batch(obs, action, reward[:, 0], next_obs, terminated[:, 0])
+        return Batch(obs, action.float(), reward[:, 0].float(), next_obs, terminated[:, 0].float())
 
     def state_dict(self) -> dict[str, Any]:
         # The trip through NumPy keeps torch.save from writing the unused rest of the tensor.
@@ -353,8 +358,8 @@ def make_control_task(args: Args, **kwargs: Any) -> gym.Env:
     conform(env.observation_space, env.observation_space)  # raises at a part that cannot be flattened
     env = gym.wrappers.FlattenObservation(Checked(env))
     env = gym.wrappers.TransformAction(env, partial(rescale, box), gym.spaces.Box(-1, 1, (box.low.size,)))
-    space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape)
-    return gym.wrappers.TransformObservation(env, lambda obs: obs.astype(np.float32), space)
+    space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape, row_dtype(args, env.observation_space))
+    return gym.wrappers.TransformObservation(env, lambda obs: obs.astype(space.dtype), space)
 
 
 def rescale(box: Any, action: np.ndarray) -> np.ndarray:
@@ -399,6 +404,12 @@ def conform(space: Any, value: Any, name: str = "observation") -> Any:
     raise UsageError(f"the {name} is not finite, or does not fit {space}: {value!r:.200}")
 
 
+def row_dtype(args: Args, space: gym.Space) -> Any:
+    """A task's 64-bit numbers stay so until they are standardised, except on a Mac's GPU, which lacks them."""
+    exact = args.normalize_obs and args.device != "mps"
+    return np.result_type(np.float32, gym.spaces.flatten_space(space).dtype if exact else np.float32)
+
+
 class Environments:
     """E environments that start their next episode as soon as one ends."""
 
@@ -418,13 +429,14 @@ class Environments:
         options |= {"render_mode": "rgb_array"} if eval_cap and args.capture_video else {}
         self.make = partial(make_control_task, args, **options)
         (self.obs_size,), (self.action_size,) = env.observation_space.shape, env.action_space.shape
-        self.space, self.actions = env.get_wrapper_attr("task_spaces")
-        self.protocol = {"obs_size": self.obs_size, "actions": str(env.unwrapped.action_space)}
-        self.spaces = self.protocol | {"observations": str(env.unwrapped.observation_space)}
+        (self.space, self.actions), self.dtype = env.get_wrapper_attr("task_spaces"), env.observation_space.dtype
+        self.protocol = {"obs_size": self.obs_size, "actions": as_text(env.unwrapped.action_space)}
+        self.spaces = {"observations": env.unwrapped.observation_space, "actions": env.unwrapped.action_space}
+        self.spaces |= {"wrapped observations": self.space, "wrapped actions": self.actions}
 
     def encode(self, observation: Any, action_mask: None = None) -> np.ndarray:
         """One observation of the task, as a batch for the network. A Box of actions has no mask."""
-        return np.array([gym.spaces.flatten(self.space, conform(self.space, observation))], np.float32)
+        return np.array([gym.spaces.flatten(self.space, conform(self.space, observation))], self.dtype)
 
     def start(self, seeds: np.ndarray) -> closing:
         self.vector: Any = gym.vector.SyncVectorEnv([self.make] * len(seeds), autoreset_mode="Disabled")
@@ -561,6 +573,7 @@ class Run(ExitStack):
         self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
         self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
         self.id, self.planned, self.seconds = os.urandom(16).hex(), args.total_timesteps, 0.0
+        self.result, self.idle = dict[str, Any](), False  # what a finished run left; a resume may have nothing to add
         self.step = self.updates = self.evaluated = self.longest = 0  # `longest` is an episode's length
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
         self.totals, self.counts = defaultdict[str, Any](int), Counter[str]()  # of metrics since the last log row
@@ -569,6 +582,8 @@ class Run(ExitStack):
             if args.resume:
                 exits.enter_context(lock)
                 self.restore()
+                if self.idle:
+                    return
             elif args.init_from is not None:
                 init_from(agent, Path(args.init_from))
             exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
@@ -602,6 +617,7 @@ class Run(ExitStack):
                 self.rewrite(table, ["step", "seconds", *columns])
             except (ValueError, KeyError) as error:
                 raise UsageError(f"{self.dir / table}.csv is damaged ({error}); mend it, or move it away") from error
+        self.keep_if_best(self.result.get("eval_mean"))  # release 0.2.0 left no best.pt without --eval-frequency
         self.checkpoint()  # on a resume too, which may bring a new length
         machine = {name: getattr(self.agent.args, name) for name in ("device", "precision", "threads")}
         libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
@@ -694,10 +710,12 @@ class Run(ExitStack):
 
     def judge(self) -> dict[str, Any]:
         scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
-        best = self.dir / "best.pt"
-        if self.args.eval_frequency and (not best.exists() or scores["eval_mean"] >= load(best)["eval_mean"]):
-            self.checkpoint(best.name, eval_mean=scores["eval_mean"])
+        self.keep_if_best(scores["eval_mean"])
         return scores
+
+    def keep_if_best(self, score: float | None) -> None:
+        if score is not None and (not (best := self.dir / "best.pt").exists() or score >= load(best)["eval_mean"]):
+            self.checkpoint(best.name, eval_mean=score)
 
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
@@ -706,7 +724,8 @@ class Run(ExitStack):
 
     def checkpoint(self, name: str = "checkpoint.pt", **notes: Any) -> None:
         self.check_finite()
-        state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
+        spaces = {name: as_text(space) for name, space in self.envs.spaces.items()}
+        state = {"settings": asdict(self.args), "spaces": spaces, "agent": self.agent.state_dict()}
         counters = ("id", "planned", "step", "updates", "evaluated", "seconds", "longest", "returns")
         state["counters"] = {name: getattr(self, name) for name in counters}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
@@ -722,13 +741,16 @@ class Run(ExitStack):
             print(f"Saved at step {self.step}. Continue with --resume {shlex.quote(str(self.dir))}")
 
     def restore(self) -> None:
-        saved = load_agent(self.args, self.envs, self.agent, self.dir)
+        saved = load_agent(self.envs, self.agent, self.dir)
         vars(self).update(saved["counters"])
         if self.args.total_timesteps < min(self.step - self.args.num_envs + 1, saved["settings"]["total_timesteps"]):
             raise UsageError(f"--total-timesteps must be at least the {self.step} steps done")
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
+        with suppress(FileNotFoundError, ValueError):  # the run has not finished
+            self.result = json.loads((self.dir / "result.json").read_bytes())
+            self.idle = self.finished() and (self.result["eval_mean"] is not None or not self.args.eval_episodes)
         if (path := self.dir / "replay.pt").exists():
             replay = load(path, replay=True)
             if replay["id"] != self.id or replay["step"] > self.step:
@@ -736,13 +758,24 @@ class Run(ExitStack):
             self.buffer.load_state_dict(replay)
 
     def finish(self) -> dict[str, Any]:
+        if self.idle:
+            goal = "--total-timesteps" if self.step >= self.args.total_timesteps else "--target-return"
+            print(f"Nothing to do: {self.dir} has reached its {goal}. Raise that, or use --evaluate.")
+            return self.result
         self.envs.vector.close()  # some tasks allow only one open instance
-        result: dict[str, Any] = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
+        result = summary(vars(self)) | {"seconds": self.seconds}
         result |= self.judge() if self.args.eval_episodes else {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
         with atomic(self.dir / "result.json", "w") as file:
             print(json.dumps(result, indent=2), file=file)
         (self.dir / "replay.pt").unlink(missing_ok=True)
         return result
+
+
+def summary(counters: dict[str, Any]) -> dict[str, Any]:
+    if not counters["updates"]:
+        print(f"This run made no update in its {counters['step']} steps, so it has learnt nothing.", file=sys.stderr)
+    mean = float(np.mean(counters["returns"])) if counters["returns"] else None
+    return {"steps": counters["step"], "updates": counters["updates"], "train_mean": mean}
 
 
 @contextmanager
@@ -770,12 +803,20 @@ def load(path: Path, replay: bool = False) -> dict[str, Any]:
     return state
 
 
-def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
+def as_text(space: Any) -> str:
+    with np.printoptions(precision=8, suppress=False, linewidth=75, threshold=sys.maxsize):  # whatever the user set
+        return str(copy.deepcopy(space))
+
+
+def load_agent(envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
     """Give `agent` its saved state, and return the whole checkpoint."""
     saved = load(path)
-    for name, space in saved["spaces"].items():
-        if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
-            raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
+    for name, space in envs.spaces.items():
+        if (old := saved["spaces"].get(name)) and (new := as_text(space)) != old != str(space):
+            i = max(0, len(os.path.commonprefix([old, new])) - 150)  # noqa: RUF071  (a space can fill pages)
+            raise UsageError(f"the {name} changed from {old[i:]:.300} to {new[i:]:.300}; undo that, or use --init-from")
+    if "wrapped actions" not in saved["spaces"] and (state := saved["agent"]["normalizer"]):
+        state["variance"] = floored(state["variance"], state["mean"])
     own, theirs = agent.state_dict(), saved["agent"]
     if odd := [name for name in own.keys() ^ theirs.keys() if name in own or isinstance(theirs[name], dict)]:
         raise UsageError(f"only one of Agent and {path} has {odd}; use the run's script.py, or --init-from")
@@ -783,9 +824,14 @@ def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict
     return saved
 
 
+def floored(variance: Tensor, mean: Tensor) -> Tensor:
+    """Release 0.2.0 added 1e-8 to each variance. It also rounded a constant, which must not now look like a signal."""
+    return (variance + 1e-8).where(variance > 0, 1 + mean**2)
+
+
 def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
-    counters = load_agent(args, envs, agent, path)["counters"]
-    return evaluate(args, agent, path if path.is_dir() else path.parent, counters["step"], counters["longest"])
+    counters, folder = load_agent(envs, agent, path)["counters"], path if path.is_dir() else path.parent
+    return summary(counters) | evaluate(args, agent, folder, counters["step"], counters["longest"])
 
 
 def init_from(agent: Agent, path: Path) -> None:
@@ -798,9 +844,24 @@ def init_from(agent: Agent, path: Path) -> None:
     for name in own:
         if layer[name] not in fresh:
             own[name].copy_(theirs[name])
+    if isinstance(agent.normalizer, Normalizer) and agent.normalizer.count:
+        refit(agent.normalizer, agent)
     for title, layers in {"left fresh": fresh, "had no place for": {layer[x] for x in theirs.keys() - own}}.items():
         names = sorted(name.removeprefix("online.") for name in layers if not name.startswith("target."))
         print(f"--init-from {title}: {', '.join(names) or 'nothing'}")
+
+
+def refit(normalizer: Normalizer, agent: Agent) -> None:
+    """Renew the statistics that would hide an input in a short play. The weights depend on the rest, which stay."""
+    envs, fresh = Environments(agent.args), Normalizer(len(normalizer.mean), agent.args.device).to(agent.device)
+    with envs.start(env_seeds(agent.args.seed, 0, 1)):
+        seen = np.concatenate([envs.step(agent.play(envs.obs))[0].obs for _ in range(500)])
+    fresh.observe(torch.tensor(seen[:, : envs.obs_size], device=agent.device))
+    moved = (fresh.mean - normalizer.mean).abs() > 5 * normalizer.variance.sqrt()
+    shrunk = (fresh.variance > 0) & (fresh.variance < 1e-4 * normalizer.variance)
+    if (unfit := moved | shrunk).any():
+        normalizer.mean[unfit], normalizer.variance[unfit] = fresh.mean[unfit], fresh.variance[unfit]
+        normalizer.count.clamp_(max=5_000)  # so that the new task soon outweighs so short a sample
 
 
 class Policy:
@@ -809,7 +870,7 @@ class Policy:
     def __init__(self, run_dir: str | Path):
         self.envs = envs = Environments(args := parse_args([f"--evaluate={run_dir}"]))
         self.agent = Agent(args, envs.obs_size, envs.action_size, torch.device("cpu"))
-        load_agent(args, envs, self.agent, Path(run_dir))
+        load_agent(envs, self.agent, Path(run_dir))
         networks_of(self.agent).eval()
 
     def reset(self) -> None:
@@ -852,7 +913,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         raise UsageError("give only one of --run-dir, --resume and --evaluate, and name a folder")
     if not (folder := args.resume or args.evaluate):
         by_task = Args.by_task.get((args.preset, args.env_id), {})
-        return tyro.cli(Args, args=argv, default=replace(PRESETS[args.preset], **by_task))
+        return in_effect(tyro.cli(Args, args=argv, default=replace(PRESETS[args.preset], **by_task)), argv)
     if args.resume and Path(folder).is_file():
         raise UsageError("--resume takes a run's folder; --init-from starts a new run from a file")
     settings = load(Path(folder))["settings"] | {"run_dir": None, "resume": None}
@@ -866,6 +927,23 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     for name, value in asdict(Args(**settings)).items():
         if asdict(args)[name] != value and ("resume" if args.resume else "evaluate") not in get_args(hints[name]):
             raise UsageError(f"--{name.replace('_', '-')} cannot change: the run in {folder} has {value}")
+    return in_effect(args, argv, **settings)
+
+
+def in_effect(args: Args, argv: Sequence[str] | None, **saved: Any) -> Args:
+    """Refuse a flag that the others leave without effect, unless it turns something off or repeats a saved value."""
+    changed = [name.replace("_", "-") for name, value in vars(args).items() if value and value != saved.get(name)]
+    given = [word.split("=")[0].replace("_", "-") for word in (sys.argv if argv is None else argv)]
+    for idle, when, flags in [
+        (args.noise != "ou", "without --noise ou", "ou-theta"),
+        (not args.hidden_sizes, "without --hidden-sizes", "layer-norm"),
+        (not args.eval_episodes, "without --eval-episodes", "eval-frequency capture-video"),
+        (not args.track, "without --track", "wandb-project-name"),
+        (args.evaluate, "with --evaluate", "total-timesteps target-return track compile cuda-graphs"),
+        (args.evaluate, "with --evaluate", "eval-frequency log-frequency checkpoint-frequency"),
+    ]:
+        if idle and (unused := [flag for flag in flags.split() if flag in changed and f"--{flag}" in given]):
+            raise UsageError(f"--{unused[0]} has no effect {when}")
     return args
 
 
@@ -874,6 +952,9 @@ def main() -> None:
         print(json.dumps(train(parse_args())))
     except (UsageError, filelock.Timeout) as error:
         sys.exit(f"error: {error}".replace("\n", " "))
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ Shapes: B batch, T steps, E environments, D parts of an action, A outputs of the
 from __future__ import annotations
 
 import atexit
+import copy
 import csv
 import json
 import math
@@ -84,13 +85,14 @@ class Args:
 
     num_envs: Size = 1  # environments that step together; under torchrun, in each process
     env_kwargs: EvalFree[Json] = field(default_factory=dict)  # JSON object for gym.make
-    action_masks: bool = True  # keep to the actions that info["action_mask"] or action_masks() allows, if there is one
+    action_masks: bool = True  # obey the task's action_masks(), or an "action_mask" in its info or observation
 
     seed: EvalFree[Count] = 1  # governs weights, exploration, sampling and environments
     exp_name: str = algorithm  # part of the default run folder's name
     target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
     eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
-    eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
+    eval_frequency: Free[Count] = 0  # steps between evaluations; 0 is only the last. best.pt keeps the best
+    eval_sample: Free[bool] = False  # in evaluation, draw actions from the policy rather than take its likeliest
     capture_video: Free[bool] = False  # film each evaluation episode to videos/
     checkpoint_frequency: Free[Size] = 50_000  # steps between checkpoints
     log_frequency: Free[Size] = 4_096  # steps between rows of the log
@@ -120,7 +122,7 @@ def train(args: Args) -> dict[str, Any]:
     agent = make_agent(args, envs)
     if args.evaluate:
         return evaluate_saved(args, envs, agent, Path(args.evaluate))
-    rollout, stride = Rollout(args, envs.row_size, agent), args.num_envs * WORLD
+    rollout, stride = Rollout(args, envs.row_size, agent, envs.dtype), args.num_envs * WORLD
 
     with Run(args, envs, agent, rollout) as run:
         while not run.finished():
@@ -131,8 +133,11 @@ def train(args: Args) -> dict[str, Any]:
 
             if rollout.filled == args.num_steps:
                 agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
-                for metrics in learn(args, agent, rollout.drain(agent)):
+                batch = rollout.drain(agent)
+                for metrics in learn(args, agent, batch):
                     run.record_update(metrics)
+                if isinstance(agent.online.normalizer, Normalizer):  # only now, so that the ratios start at 1
+                    agent.online.normalizer.observe(joined(batch.obs[:, : envs.obs_size]))
             run.record_step(episodes, learning_rate=learning_rate)  # logs, evaluates and saves
         return run.finish()
 
@@ -169,7 +174,7 @@ class Agent:
     def __init__(self, args: Args, obs_size: int, actions: gym.Space, device: torch.device):
         self.args, self.device = args, device
         self.online = ActorCritic(args, obs_size, actions).to(device)
-        self.returns = Normalizer(1).to(device)  # of the discounted sums of rewards
+        self.returns = Normalizer(1, args.device).to(device)  # of the discounted sums of rewards
         lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
         weights = self.online.parameters()
         self.optimizer = torch.optim.Adam(weights, lr, eps=args.adam_eps, fused=True, capturable=args.cuda_graphs)
@@ -261,9 +266,18 @@ class ActorCritic(nn.Module):
 
     def __init__(self, args: Args, obs_size: int, actions: Any):
         super().__init__()
-        self.obs_size, self.normalizer = obs_size, Normalizer(obs_size) if args.normalize_obs else nn.Identity()
+        self.obs_size = obs_size
+        self.normalizer = Normalizer(obs_size, args.device) if args.normalize_obs else nn.Identity()
         self.head = Gaussian(actions) if isinstance(actions, gym.spaces.Box) else Categorical(actions)
         self.actor, self.critic = MLP(args, obs_size, gym.spaces.flatdim(actions), 0.01), MLP(args, obs_size, 1, 1)
+        self.start_within_bounds(margin=1)
+
+    def start_within_bounds(self, margin: float) -> None:
+        """An action that lacks a bound is not scaled. Beyond its other bound, all draws would be clipped alike."""
+        if isinstance(self.head, Gaussian):
+            low, high, bias = self.head.space.low.ravel(), self.head.space.high.ravel(), self.actor.output.bias.data
+            inside = bias.cpu().numpy().clip(low + margin, high - margin)
+            bias.copy_(torch.tensor(np.where(bounded(self.head.space).ravel(), bias.cpu(), inside)))
 
     def inputs(self, obs: Tensor) -> Tensor:
         return self.normalizer(obs[:, : self.obs_size])
@@ -283,7 +297,7 @@ class Gaussian(nn.Module):
 
     def __init__(self, space: gym.spaces.Box):
         super().__init__()
-        self.parts = math.prod(space.shape)
+        self.space, self.parts = space, math.prod(space.shape)
         self.log_std = nn.Parameter(torch.zeros(self.parts))
 
     def choose(self, mean: Tensor, explore: bool) -> Tensor:
@@ -335,38 +349,37 @@ class MLP(nn.Module):
 
 
 class Normalizer(nn.Module):
-    """Standardises each input by the mean and variance of all that it has observed."""
+    """Standardises each input by the mean and variance of all that it has observed. One that never varied gives 0."""
 
-    def __init__(self, size: int):
+    def __init__(self, size: int, device: str = "cpu"):
         super().__init__()
         self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
         self.mean, self.variance = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
+        self.to(torch.float32 if device == "mps" else torch.float64)  # float32 would round a clock's seconds away
 
     def observe(self, x: Tensor) -> None:
-        if (largest := x.abs().max()) > 1e15:  # its square would overflow
-            raise UsageError(f"an observation or a reward of {largest:.1e} is too large; clip it in the task")
+        x = x.to(self.mean.dtype)
         mean = x[0] + (x - x[0]).mean(0)  # exact for an input that is constant, which rounding would turn into noise
-        self.count.add_(len(x))
-        shift, share = mean - self.mean, len(x) / self.count
-        self.variance.lerp_((x - self.mean - shift).square().mean(0) + (1 - share) * shift**2, share)
-        self.mean.add_(share * shift)
+        shift, share = mean - self.mean, len(x) / self.count.add_(len(x)).to(x.dtype)
+        self.variance.lerp_((x - mean).square().mean(0) + (1 - share) * shift**2, share)
+        self.mean.lerp_(mean, share)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-10, 10)
+        return ((x - self.mean) * self.variance.rsqrt().where(self.variance > 0, 0)).clamp(-10, 10).float()
 
 
 # ---- Buffer ----
 class Rollout:
     """T steps of E environments. They wait in main memory, and go to the device as a batch when all are in."""
 
-    def __init__(self, args: Args, row_size: int, agent: Agent):
+    def __init__(self, args: Args, row_size: int, agent: Agent, dtype: Any = np.float32):
         rows, parts = args.num_steps * args.num_envs, agent.online.head.parts
         if rows < 2 * args.num_minibatches:
             raise UsageError(f"--num-minibatches must be at most half of {rows} steps")
-        self.filled, self.gib = 0, 4 * rows * (3 * row_size + 2 * parts) / 2**30
+        self.filled, self.gib = 0, np.dtype(dtype).itemsize * rows * (3 * row_size + 2 * parts) / 2**30
         self.device = buffer_device(self.gib, torch.device("cpu"), "lower --num-steps or --num-envs")
         shapes: Any = [row_size], [parts], [], [row_size], [], []
-        self.steps = Transition(*(np.zeros((args.num_steps, args.num_envs, *shape), np.float32) for shape in shapes))
+        self.steps = Transition(*(np.zeros((args.num_steps, args.num_envs, *shape), dtype) for shape in shapes))
         self.discounted = np.zeros(args.num_envs)  # each episode's sum of rewards so far
 
     def add(self, transition: Transition) -> None:
@@ -376,17 +389,17 @@ class Rollout:
 
     @torch.no_grad()
     def drain(self, agent: Agent) -> Batch:
-        """Empty a full rollout into the running statistics and a batch."""
+        """Empty a full rollout into a batch."""
         args, net, t, self.filled = agent.args, agent.online, self.steps, 0
+        standardised = [t.obs] * args.normalize_obs + [t.reward] * args.normalize_reward  # an outlier would flatten all
+        if (span := max([np.ptp(x, axis=(0, 1)).max() for x in standardised], default=0)) > 1e15:
+            raise UsageError(f"a change of {span:.1e} is too large for an observation or a reward; clip it in the task")
         obs, action, next_obs = (torch.tensor(x, device=agent.device).flatten(0, 1) for x in (*t[:2], t.next_obs))
-        log_prob = net(obs, action)[0]  # under the statistics that chose the actions
-        if isinstance(net.normalizer, Normalizer):
-            net.normalizer.observe(joined(obs[:, : net.obs_size]))
         value, next_value = (net.critic(net.inputs(x)).cpu().numpy().reshape(t.reward.shape) for x in (obs, next_obs))
         reward = self.scaled_rewards(agent, t) if args.normalize_reward else t.reward
         advantage = gae(reward, value, next_value, t.terminated > 0, t.truncated > 0, args.gamma, args.gae_lambda)
-        value, advantage = (torch.tensor(x, device=agent.device).flatten() for x in (value, advantage))
-        return Batch(obs, action, log_prob, value, advantage)
+        value, advantage = (torch.tensor(x, device=agent.device).flatten().float() for x in (value, advantage))
+        return Batch(obs, action.float(), net(obs, action.float())[0], value, advantage)
 
     def scaled_rewards(self, agent: Agent, t: Transition) -> np.ndarray:
         sums, going_on = np.zeros_like(t.reward), t.terminated + t.truncated == 0
@@ -395,7 +408,7 @@ class Rollout:
             self.discounted = sums[i] * going_on[i]
         agent.returns.observe(joined(torch.from_numpy(sums).view(-1, 1).to(agent.device)))
         least = (agent.returns.mean / 5) ** 2  # or rewards that are large and alike would all clip to the same number
-        return (t.reward / np.sqrt(agent.returns.variance.maximum(least).cpu().numpy() + 1e-8)).clip(-10, 10)
+        return (t.reward / np.sqrt(agent.returns.variance.maximum(least).cpu().numpy() + 1e-36)).clip(-10, 10)
 
     def state_dict(self) -> dict[str, Any]:
         steps = [torch.tensor(column[: self.filled]) for column in self.steps]
@@ -404,7 +417,8 @@ class Rollout:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.filled = 0 if state.get("lost") else len(state["steps"][0])  # release 0.2.0 left blank rows for lost steps
         for column, saved in zip(self.steps, state["steps"], strict=True):
-            column[: len(saved)] = saved.numpy()
+            column[:] = 1  # this stays in a mask that release 0.2.0 did not obey
+            column[tuple(map(slice, saved.shape))] = saved.numpy()
         if self.filled:
             self.discounted = np.array(state["discounted"])
             self.steps.truncated[self.filled - 1] = True  # a resumed run starts new episodes
@@ -439,25 +453,29 @@ class Checked(gym.Wrapper):
 
     def reset(self, **options: Any) -> Any:
         obs, info = self.env.reset(**options)
-        self.read_mask(info, ended=False)
+        self.read_mask(obs, info, ended=False)
         return conform(self.observation_space, obs), {}
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
         if not np.isfinite(np.float32(reward := np.asarray(reward).item())):
             raise UsageError(f"the reward is not finite: {reward}")
-        self.read_mask(info, ended=terminated or truncated)
+        self.read_mask(obs, info, ended=terminated or truncated)
         if self.mask is not None and not self.masked:
             raise UsageError("the task has an action mask now, but had none at its first reset; give one there too")
         return conform(self.observation_space, obs), reward, terminated, truncated, {}
 
-    def read_mask(self, info: dict[str, Any], ended: bool) -> None:
-        self.mask = info.get("action_mask") if self.honours_masks else None
-        if self.mask is None and self.honours_masks and self.has_wrapper_attr("action_masks"):
-            self.mask = self.get_wrapper_attr("action_masks")
+    def read_mask(self, obs: Any, info: dict[str, Any], ended: bool) -> None:
+        self.mask = mask_in(info) if self.honours_masks else None
+        if self.mask is None and self.honours_masks:
+            self.mask = self.get_wrapper_attr("action_masks") if self.has_wrapper_attr("action_masks") else mask_in(obs)
             self.mask = self.mask() if callable(self.mask) else self.mask
         if self.masked:
             self.legal = legal_actions(self.action_space, self.mask, ended)
+
+
+def mask_in(values: Any) -> Any:
+    return values.get("action_mask") if isinstance(values, dict) else None
 
 
 def legal_actions(space: Any, mask: Any, ended: bool = False) -> np.ndarray:
@@ -469,6 +487,10 @@ def legal_actions(space: Any, mask: Any, ended: bool = False) -> np.ndarray:
     if not all(part.any() for part in np.split(legal, np.cumsum(sizes)[:-1])):
         raise UsageError("the action mask allows nothing, but the episode has not ended")
     return legal
+
+
+def bounded(box: gym.spaces.Box) -> np.ndarray:
+    return np.maximum(-box.low, box.high) < np.float64(1e30)  # the largest float32 often stands for infinity
 
 
 def choices(space: Any) -> list[int]:
@@ -495,6 +517,12 @@ def conform(space: Any, value: Any, name: str = "observation") -> Any:
     raise UsageError(f"the {name} is not finite, or does not fit {space}: {value!r:.200}")
 
 
+def row_dtype(args: Args, space: gym.Space) -> Any:
+    """A task's 64-bit numbers stay so until they are standardised, except on a Mac's GPU, which lacks them."""
+    exact = args.normalize_obs and args.device != "mps"
+    return np.result_type(np.float32, gym.spaces.flatten_space(space).dtype if exact else np.float32)
+
+
 class Environments:
     """E environments that start their next episode as soon as one ends. Observations are rows, and actions too."""
 
@@ -516,22 +544,22 @@ class Environments:
         self.space, self.actions, self.masked = env.observation_space, env.action_space, env.mask is not None
         self.make = partial(make_control_task, args, self.masked, **options)
         self.obs_size = gym.spaces.flatdim(self.space)
+        self.dtype = row_dtype(args, self.space)
         self.row_size = self.obs_size + self.masked * gym.spaces.flatdim(self.actions)
-        self.spaces = {"observations": str(self.space), "actions": str(self.actions)}
-        self.protocol = {"obs_size": self.obs_size, "actions": str(self.actions), "action_masks": self.masked}
+        self.spaces = {"observations": self.space, "actions": self.actions, "use of masks": self.masked}
+        self.protocol = {"obs_size": self.obs_size, "actions": as_text(self.actions), "action_masks": self.masked}
         if isinstance(self.actions, gym.spaces.Box):
-            low, high = self.actions.low.astype(float), self.actions.high.astype(float)
-            bounded = np.maximum(-low, high) < 1e30  # the largest float32 often stands for infinity
-            low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+            box = self.actions
+            low, high = np.where(bounded(box), box.low.astype(float), -1), np.where(bounded(box), box.high, 1)
             self.middle, self.reach = (low + high) / 2, (high - low) / 2
 
     def row(self, obs: Any, legal: Any) -> np.ndarray:
         numbers: Any = gym.spaces.flatten(self.space, obs)
-        return np.concatenate([numbers, legal], dtype=np.float32)
+        return np.concatenate([numbers, legal], dtype=self.dtype)
 
     def encode(self, observation: Any, action_mask: Any = None) -> np.ndarray:
         """One observation of the task, as a batch for the network."""
-        if self.masked and action_mask is None:
+        if self.masked and action_mask is None and (action_mask := mask_in(observation)) is None:
             raise UsageError("this task has action masks: call policy(observation, action_mask)")
         legal: Any = [] if action_mask is None else legal_actions(self.actions, action_mask)
         return self.row(conform(self.space, observation), legal)[None]
@@ -585,6 +613,10 @@ def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, st
         for module in networks_of(agent).modules():  # each goes back to its own mode
             exits.callback(setattr, module, "training", module.training)
         networks_of(agent).eval()
+        if args.eval_sample:  # with draws of its own, which leave training's as they are
+            cards = [] if agent.device.type == "cpu" else [agent.device]
+            exits.enter_context(torch.random.fork_rng(cards, device_type=agent.device.type))
+            torch.manual_seed(seeds[0])
         while quota.any():
             stop()
             bar.update(len(returns) - bar.n)  # with miniters=0, its clock runs between the ends of episodes too
@@ -594,7 +626,7 @@ def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, st
                     (path := folder / f"videos/step{step}-{i}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
                     film[i] = exits.enter_context(import_module("imageio").get_writer(path, fps=30, macro_block_size=2))
                 film[i].append_data(envs.tasks[i].render())
-            for i, score, length in envs.step(agent.play(envs.obs))[1]:
+            for i, score, length in envs.step(agent.play(envs.obs, args.eval_sample))[1]:
                 if quota[i] > 0:
                     quota[i] -= 1
                     returns.append(score)
@@ -712,6 +744,7 @@ class Run(ExitStack):
         self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
         self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
         self.id, self.planned, self.seconds = os.urandom(16).hex(), args.total_timesteps, 0.0
+        self.result, self.idle = dict[str, Any](), False  # what a finished run left; a resume may have nothing to add
         self.step = self.updates = self.evaluated = self.longest = 0  # `longest` is an episode's length
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
         self.totals, self.counts = defaultdict[str, Any](int), Counter[str]()  # of metrics since the last log row
@@ -721,6 +754,8 @@ class Run(ExitStack):
             if args.resume:
                 exits.enter_context(lock)
                 self.restore()
+                if self.idle:
+                    return
             elif args.init_from is not None and RANK == 0:
                 init_from(agent, Path(args.init_from))
             exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
@@ -758,6 +793,7 @@ class Run(ExitStack):
                 self.rewrite(table, ["step", "seconds", *columns])
             except (ValueError, KeyError) as error:
                 raise UsageError(f"{self.dir / table}.csv is damaged ({error}); mend it, or move it away") from error
+        self.keep_if_best(self.result.get("eval_mean"))  # release 0.2.0 left no best.pt without --eval-frequency
         self.checkpoint()  # on a resume too, which may bring a new length
         machine = {name: getattr(self.agent.args, name) for name in ("device", "precision", "threads")}
         libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
@@ -863,10 +899,12 @@ class Run(ExitStack):
 
     def judge(self) -> dict[str, Any]:
         scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
-        best = self.dir / "best.pt"
-        if self.args.eval_frequency and (not best.exists() or scores["eval_mean"] >= load(best)["eval_mean"]):
-            self.checkpoint(best.name, eval_mean=scores["eval_mean"])
+        self.keep_if_best(scores["eval_mean"])
         return scores
+
+    def keep_if_best(self, score: float | None) -> None:
+        if score is not None and (not (best := self.dir / "best.pt").exists() or score >= load(best)["eval_mean"]):
+            self.checkpoint(best.name, eval_mean=score)
 
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
@@ -875,7 +913,8 @@ class Run(ExitStack):
 
     def checkpoint(self, name: str = "checkpoint.pt", **notes: Any) -> None:
         self.check_finite()
-        state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
+        spaces = {name: as_text(space) for name, space in self.envs.spaces.items()}
+        state = {"settings": asdict(self.args), "spaces": spaces, "agent": self.agent.state_dict()}
         counters = ("id", "planned", "step", "updates", "evaluated", "seconds", "longest", "returns")
         state["counters"] = {name: getattr(self, name) for name in counters}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
@@ -891,13 +930,16 @@ class Run(ExitStack):
             print(f"Saved at step {self.step}. Continue with --resume {shlex.quote(str(self.dir))}")
 
     def restore(self) -> None:
-        saved = load_agent(self.args, self.envs, self.agent, self.dir)
+        saved = load_agent(self.envs, self.agent, self.dir)
         vars(self).update(saved["counters"])
         if self.args.total_timesteps < min(self.step - self.args.num_envs + 1, saved["settings"]["total_timesteps"]):
             raise UsageError(f"--total-timesteps must be at least the {self.step} steps done")
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
+        with suppress(FileNotFoundError, ValueError):  # the run has not finished
+            self.result = json.loads((self.dir / "result.json").read_bytes())
+            self.idle = self.finished() and (self.result["eval_mean"] is not None or not self.args.eval_episodes)
         replay = load(path, replay=True) if (path := self.dir / "replay.pt").exists() else {}
         if replay and (replay["id"] != self.id or replay["step"] > self.step):
             raise UsageError(f"{path} is from another run; move it away")
@@ -907,15 +949,26 @@ class Run(ExitStack):
             print(f"No saved replay of step {self.step}: a whole new rollout begins.")
 
     def finish(self) -> dict[str, Any]:
-        self.envs.vector.close()  # some tasks allow only one open instance
         if RANK:
             sys.exit()
-        result: dict[str, Any] = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
+        if self.idle:
+            goal = "--total-timesteps" if self.step >= self.args.total_timesteps else "--target-return"
+            print(f"Nothing to do: {self.dir} has reached its {goal}. Raise that, or use --evaluate.")
+            return self.result
+        self.envs.vector.close()  # some tasks allow only one open instance
+        result = summary(vars(self)) | {"seconds": self.seconds}
         result |= self.judge() if self.args.eval_episodes else {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
         with atomic(self.dir / "result.json", "w") as file:
             print(json.dumps(result, indent=2), file=file)
         (self.dir / "replay.pt").unlink(missing_ok=True)
         return result
+
+
+def summary(counters: dict[str, Any]) -> dict[str, Any]:
+    if not counters["updates"]:
+        print(f"This run made no update in its {counters['step']} steps, so it has learnt nothing.", file=sys.stderr)
+    mean = float(np.mean(counters["returns"])) if counters["returns"] else None
+    return {"steps": counters["step"], "updates": counters["updates"], "train_mean": mean}
 
 
 @contextmanager
@@ -943,14 +996,22 @@ def load(path: Path, replay: bool = False) -> dict[str, Any]:
     return state
 
 
-def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
+def as_text(space: Any) -> str:
+    with np.printoptions(precision=8, suppress=False, linewidth=75, threshold=sys.maxsize):  # whatever the user set
+        return str(copy.deepcopy(space))
+
+
+def load_agent(envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
     """Give `agent` its saved state, and return the whole checkpoint."""
     saved = load(path)
-    for name, space in saved["spaces"].items():
-        if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
-            raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
+    for name, space in envs.spaces.items():
+        if (old := saved["spaces"].get(name)) and (new := as_text(space)) != old != str(space):
+            i = max(0, len(os.path.commonprefix([old, new])) - 150)  # noqa: RUF071  (a space can fill pages)
+            raise UsageError(f"the {name} changed from {old[i:]:.300} to {new[i:]:.300}; undo that, or use --init-from")
     if "refill_step" in saved["counters"]:  # only release 0.2.0 saved that
         split_moments(saved["agent"]["optimizer"]["state"], list(agent.online.parameters()))
+    if "use of masks" not in saved["spaces"] and (state := saved["agent"]["online"]).keys() & {"normalizer.mean"}:
+        state["normalizer.variance"] = floored(state["normalizer.variance"], state["normalizer.mean"])
     own, theirs = agent.state_dict(), saved["agent"]
     if odd := [name for name in own.keys() ^ theirs.keys() if name in own or isinstance(theirs[name], dict)]:
         raise UsageError(f"only one of Agent and {path} has {odd}; use the run's script.py, or --init-from")
@@ -958,9 +1019,14 @@ def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict
     return saved
 
 
+def floored(variance: Tensor, mean: Tensor) -> Tensor:
+    """Release 0.2.0 added 1e-8 to each variance. It also rounded a constant, which must not now look like a signal."""
+    return (variance + 1e-8).where(variance > 0, 1 + mean**2)
+
+
 def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
-    counters = load_agent(args, envs, agent, path)["counters"]
-    return evaluate(args, agent, path if path.is_dir() else path.parent, counters["step"], counters["longest"])
+    counters, folder = load_agent(envs, agent, path)["counters"], path if path.is_dir() else path.parent
+    return summary(counters) | evaluate(args, agent, folder, counters["step"], counters["longest"])
 
 
 def split_moments(state: dict[int, Any], weights: list[Tensor]) -> None:
@@ -981,9 +1047,25 @@ def init_from(agent: Agent, path: Path) -> None:
     for name in own:
         if layer[name] not in fresh:
             own[name].copy_(theirs[name])
+    agent.online.start_within_bounds(margin=0)
+    if isinstance(agent.online.normalizer, Normalizer) and agent.online.normalizer.count:
+        refit(agent.online.normalizer, agent)
     for title, layers in {"left fresh": fresh, "had no place for": {layer[x] for x in theirs.keys() - own}}.items():
         names = sorted(name.removeprefix("online.") for name in layers)
         print(f"--init-from {title}: {', '.join(names) or 'nothing'}")
+
+
+def refit(normalizer: Normalizer, agent: Agent) -> None:
+    """Renew the statistics that would hide an input in a short play. The weights depend on the rest, which stay."""
+    envs, fresh = Environments(agent.args), Normalizer(len(normalizer.mean), agent.args.device).to(agent.device)
+    with envs.start(env_seeds(agent.args.seed, 0, 1)):
+        seen = np.concatenate([envs.step(agent.play(envs.obs))[0].obs for _ in range(500)])
+    fresh.observe(torch.tensor(seen[:, : envs.obs_size], device=agent.device))
+    moved = (fresh.mean - normalizer.mean).abs() > 5 * normalizer.variance.sqrt()
+    shrunk = (fresh.variance > 0) & (fresh.variance < 1e-4 * normalizer.variance)
+    if (unfit := moved | shrunk).any():
+        normalizer.mean[unfit], normalizer.variance[unfit] = fresh.mean[unfit], fresh.variance[unfit]
+        normalizer.count.clamp_(max=5_000)  # so that the new task soon outweighs so short a sample
 
 
 class Policy:
@@ -992,14 +1074,14 @@ class Policy:
     def __init__(self, run_dir: str | Path):
         self.envs = envs = Environments(args := parse_args([f"--evaluate={run_dir}"]))
         self.agent = Agent(args, envs.obs_size, envs.actions, torch.device("cpu"))
-        load_agent(args, envs, self.agent, Path(run_dir))
+        load_agent(envs, self.agent, Path(run_dir))
         networks_of(self.agent).eval()
 
     def reset(self) -> None:
         """Start an episode. This agent has nothing to forget."""
 
-    def __call__(self, observation: Any, action_mask: Any = None, *, reward: float | None = None) -> Any:
-        return self.envs.decode(self.agent.play(self.envs.encode(observation, action_mask))[0])
+    def __call__(self, observation: Any, action_mask: Any = None, *, reward: Any = None, sample: bool = False) -> Any:
+        return self.envs.decode(self.agent.play(self.envs.encode(observation, action_mask), sample)[0])
 
 
 def number(kind: type, rule: str, holds: Callable[[float], bool]) -> Any:
@@ -1034,7 +1116,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if "" in (folders := [args.run_dir, args.resume, args.evaluate]) or folders.count(None) < 2:
         raise UsageError("give only one of --run-dir, --resume and --evaluate, and name a folder")
     if not (folder := args.resume or args.evaluate):
-        return tyro.cli(Args, args=argv, default=PRESETS[args.preset])
+        return in_effect(tyro.cli(Args, args=argv, default=PRESETS[args.preset]), argv)
     if args.resume and Path(folder).is_file():
         raise UsageError("--resume takes a run's folder; --init-from starts a new run from a file")
     settings = load(Path(folder))["settings"] | {"run_dir": None, "resume": None}
@@ -1048,6 +1130,22 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     for name, value in asdict(Args(**settings)).items():
         if asdict(args)[name] != value and ("resume" if args.resume else "evaluate") not in get_args(hints[name]):
             raise UsageError(f"--{name.replace('_', '-')} cannot change: the run in {folder} has {value}")
+    return in_effect(args, argv, **settings)
+
+
+def in_effect(args: Args, argv: Sequence[str] | None, **saved: Any) -> Args:
+    """Refuse a flag that the others leave without effect, unless it turns something off or repeats a saved value."""
+    changed = [name.replace("_", "-") for name, value in vars(args).items() if value and value != saved.get(name)]
+    given = [word.split("=")[0].replace("_", "-") for word in (sys.argv if argv is None else argv)]
+    for idle, when, flags in [
+        (args.update_epochs == 1, "with --update-epochs 1", "target-kl"),
+        (not args.eval_episodes, "without --eval-episodes", "eval-frequency capture-video"),
+        (not args.track, "without --track", "wandb-project-name"),
+        (args.evaluate, "with --evaluate", "total-timesteps target-return track compile cuda-graphs"),
+        (args.evaluate, "with --evaluate", "eval-frequency log-frequency checkpoint-frequency"),
+    ]:
+        if idle and (unused := [flag for flag in flags.split() if flag in changed and f"--{flag}" in given]):
+            raise UsageError(f"--{unused[0]} has no effect {when}")
     return args
 
 
@@ -1056,6 +1154,9 @@ def main() -> None:
         print(json.dumps(train(parse_args())))
     except (UsageError, filelock.Timeout) as error:
         sys.exit(f"error: {error}".replace("\n", " "))
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ class Args:
 
     num_envs: Size = 8  # environments that step together
     env_kwargs: EvalFree[Json] = field(default_factory=dict)  # JSON object for gym.make
-    action_masks: bool = True  # keep to the actions that info["action_mask"] or action_masks() allows, if there is one
+    action_masks: bool = True  # obey the task's action_masks(), or an "action_mask" in its info or observation
     env_backend: EvalFree[Literal["native", "sb3"]] = "native"  # whose Atari frames: ale-py's, or Stable-Baselines3's
     obs_type: Literal["pixels", "ram"] = "pixels"  # what an Atari agent sees
     frame_size: Size = 84  # side of an Atari frame, in pixels
@@ -103,7 +103,7 @@ class Args:
     exp_name: str = algorithm  # part of the default run folder's name
     target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
     eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
-    eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
+    eval_frequency: Free[Count] = 0  # steps between evaluations; 0 is only the last. best.pt keeps the best
     eval_epsilon: Free[Share] = 0.001  # probability of a random action in evaluation
     capture_video: Free[bool] = False  # film each evaluation episode to videos/
     checkpoint_frequency: Free[Size] = 100_000  # steps between checkpoints
@@ -419,7 +419,8 @@ class ReplayBuffer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, saved in state["data"].items():
-            self.data[name][: len(saved)] = saved
+            self.data[name][tuple(map(slice, saved.shape))] = saved
+        self.data["frames"][..., state["data"]["frames"].shape[-1] :] = 1  # a mask that release 0.2.0 did not obey
         self.rows_added, self.frames_added = state["added"]
         self.oldest_frame.extend(state["oldest_frame"])
         self.recount()
@@ -469,7 +470,7 @@ class Environments:
         if args.capture_video and not (extra and "rgb_array" in env.metadata.get("render_modes", [])):
             raise UsageError("--capture-video needs a task that renders, and `pip install imageio[ffmpeg] pygame-ce`")
         self.atari, self.filming = isinstance(env.unwrapped, ale_py.AtariEnv), eval_cap and args.capture_video
-        self.spaces = {"observations": str(env.observation_space), "actions": str(env.action_space)}
+        self.spaces = {"observations": env.observation_space, "actions": env.action_space}
         if not self.atari and (args.sticky_actions or args.obs_type == "ram"):
             raise UsageError("--sticky-actions and --obs-type are for Atari alone")
         self.cap = 0 if self.atari or env.spec.max_episode_steps else eval_cap
@@ -482,6 +483,8 @@ class Environments:
                 raise UsageError(f"{args.env_id} has the actions {actions}; this script needs Discrete ones")
             first = env.reset()[0]  # only that shows whether it has masks
         self.env, self.masked = env, env.get_wrapper_attr("mask") is not None
+        self.space = (env if self.atari else env.get_wrapper_attr("checked")).observation_space
+        self.spaces |= {"wrapped observations": self.space, "wrapped actions": actions, "use of masks": self.masked}
         space, self.native = env.observation_space, native_options(env) if self.atari else {}
         self.actions, self.num_actions = actions.start + np.arange(actions.n), int(actions.n)
         self.obs_shape = self.row_shape = space.shape  # what the network sees, and what is stored
@@ -490,8 +493,13 @@ class Environments:
         self.dtype = torch.uint8 if space.dtype == np.uint8 else torch.float32
         image = () if self.atari else env.get_wrapper_attr("image")
         if image and math.prod(image) == math.prod(space.shape):  # unless a later wrapper has changed the row
-            self.obs_shape, space = image, env.get_wrapper_attr("checked").observation_space
+            self.obs_shape, space = image, self.space
             self.args = replace(self.args, convs=tuple(fit_convs(args.convs, np.array(image[1:]))))
+        idle = ["convs", "center_frames"] * (len(self.obs_shape) < 3)
+        idle += ["frame_size", "env_backend"] * (not self.atari or args.obs_type == "ram")
+        for name in [] if args.resume or args.evaluate else idle:
+            if vars(args)[name] not in (vars(PRESETS[args.preset])[name], (), False):
+                raise UsageError(f"--{name.replace('_', '-')} has no effect on this task's observations")
         high = float(np.max(getattr(space, "high", 1)))
         self.white = high if 0 < high < 2**16 else 1  # the value of the brightest pixel
         self.protocol = {"obs_shape": self.obs_shape, "num_actions": self.num_actions, "atari": self.atari}
@@ -539,12 +547,11 @@ class Environments:
     def encode(self, observation: Any, action_mask: Any = None) -> np.ndarray:
         """One observation of the task, as a batch for the network."""
         if self.atari:
-            return conform(self.env.observation_space, observation)[None]
-        if self.masked and action_mask is None:
+            return conform(self.space, observation)[None]
+        if self.masked and action_mask is None and (action_mask := mask_in(observation)) is None:
             raise UsageError("this task has action masks: call policy(observation, action_mask)")
         legal: Any = [] if action_mask is None else legal_actions(self.env.action_space, action_mask)
-        observation = conform(self.env.get_wrapper_attr("checked").observation_space, observation)
-        return self.env.get_wrapper_attr("row")(observation, legal)[None]
+        return self.env.get_wrapper_attr("row")(conform(self.space, observation), legal)[None]
 
 
 def atari_rules(args: Args, env: Any) -> dict[str, Any]:
@@ -555,7 +562,8 @@ def atari_rules(args: Args, env: Any) -> dict[str, Any]:
     if (len(env.observation_space.shape) != 3 and asked != "grayscale") or (asked and args.obs_type == "ram"):
         raise UsageError("Atari needs the game's own RGB or grey frames; for its RAM give only --obs-type ram")
     sticky = ale.getFloat("repeat_action_probability") if args.sticky_actions is None else args.sticky_actions
-    frames = ale.getInt("max_num_frames_per_episode") or 108_000
+    if (frames := ale.getInt("max_num_frames_per_episode") or 108_000) < 4:  # every step would be truncated
+        raise UsageError("max_num_frames_per_episode must be at least the 4 frames of a step")
     rules = {"repeat_action_probability": sticky, "max_num_frames_per_episode": frames, "frameskip": 1}
     if args.obs_type == "ram":  # the maximum over two frames would garble its bytes, so the emulator skips
         return rules | {"obs_type": "ram", "frameskip": 4}
@@ -585,25 +593,29 @@ class Checked(gym.Wrapper):
 
     def reset(self, **options: Any) -> Any:
         obs, info = self.env.reset(**options)
-        self.read_mask(info, ended=False)
+        self.read_mask(obs, info, ended=False)
         return conform(self.observation_space, obs), {}
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
         if not np.isfinite(np.float32(reward := np.asarray(reward).item())):
             raise UsageError(f"the reward is not finite: {reward}")
-        self.read_mask(info, ended=terminated or truncated)
+        self.read_mask(obs, info, ended=terminated or truncated)
         if self.mask is not None and not self.masked:
             raise UsageError("the task has an action mask now, but had none at its first reset; give one there too")
         return conform(self.observation_space, obs), reward, terminated, truncated, {}
 
-    def read_mask(self, info: dict[str, Any], ended: bool) -> None:
-        self.mask = info.get("action_mask") if self.honours_masks else None
-        if self.mask is None and self.honours_masks and self.has_wrapper_attr("action_masks"):
-            self.mask = self.get_wrapper_attr("action_masks")
+    def read_mask(self, obs: Any, info: dict[str, Any], ended: bool) -> None:
+        self.mask = mask_in(info) if self.honours_masks else None
+        if self.mask is None and self.honours_masks:
+            self.mask = self.get_wrapper_attr("action_masks") if self.has_wrapper_attr("action_masks") else mask_in(obs)
             self.mask = self.mask() if callable(self.mask) else self.mask
         if self.masked:
             self.legal = legal_actions(self.action_space, self.mask, ended)
+
+
+def mask_in(values: Any) -> Any:
+    return values.get("action_mask") if isinstance(values, dict) else None
 
 
 def legal_actions(space: Any, mask: Any, ended: bool = False) -> np.ndarray:
@@ -793,6 +805,7 @@ class Run(ExitStack):
         self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
         self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
         self.id, self.planned, self.seconds = os.urandom(16).hex(), args.total_timesteps, 0.0
+        self.result, self.idle = dict[str, Any](), False  # what a finished run left; a resume may have nothing to add
         self.step = self.updates = self.evaluated = self.longest = 0  # `longest` is an episode's length
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
         self.totals, self.counts = defaultdict[str, Any](int), Counter[str]()  # of metrics since the last log row
@@ -801,6 +814,8 @@ class Run(ExitStack):
             if args.resume:
                 exits.enter_context(lock)
                 self.restore()
+                if self.idle:
+                    return
             elif args.init_from is not None:
                 init_from(agent, Path(args.init_from))
             exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
@@ -834,6 +849,7 @@ class Run(ExitStack):
                 self.rewrite(table, ["step", "seconds", *columns])
             except (ValueError, KeyError) as error:
                 raise UsageError(f"{self.dir / table}.csv is damaged ({error}); mend it, or move it away") from error
+        self.keep_if_best(self.result.get("eval_mean"))  # release 0.2.0 left no best.pt without --eval-frequency
         self.checkpoint()  # on a resume too, which may bring a new length
         machine = {name: getattr(self.agent.args, name) for name in ("device", "precision", "threads")}
         libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
@@ -926,10 +942,12 @@ class Run(ExitStack):
 
     def judge(self) -> dict[str, Any]:
         scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
-        best = self.dir / "best.pt"
-        if self.args.eval_frequency and (not best.exists() or scores["eval_mean"] >= load(best)["eval_mean"]):
-            self.checkpoint(best.name, eval_mean=scores["eval_mean"])
+        self.keep_if_best(scores["eval_mean"])
         return scores
+
+    def keep_if_best(self, score: float | None) -> None:
+        if score is not None and (not (best := self.dir / "best.pt").exists() or score >= load(best)["eval_mean"]):
+            self.checkpoint(best.name, eval_mean=score)
 
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
@@ -938,7 +956,8 @@ class Run(ExitStack):
 
     def checkpoint(self, name: str = "checkpoint.pt", **notes: Any) -> None:
         self.check_finite()
-        state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
+        spaces = {name: as_text(space) for name, space in self.envs.spaces.items()}
+        state = {"settings": asdict(self.args), "spaces": spaces, "agent": self.agent.state_dict()}
         counters = ("id", "planned", "step", "updates", "evaluated", "seconds", "longest", "returns")
         state["counters"] = {name: getattr(self, name) for name in counters}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
@@ -954,13 +973,16 @@ class Run(ExitStack):
             print(f"Saved at step {self.step}. Continue with --resume {shlex.quote(str(self.dir))}")
 
     def restore(self) -> None:
-        saved = load_agent(self.args, self.envs, self.agent, self.dir)
+        saved = load_agent(self.envs, self.agent, self.dir)
         vars(self).update(saved["counters"])
         if self.args.total_timesteps < min(self.step - self.args.num_envs + 1, saved["settings"]["total_timesteps"]):
             raise UsageError(f"--total-timesteps must be at least the {self.step} steps done")
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
+        with suppress(FileNotFoundError, ValueError):  # the run has not finished
+            self.result = json.loads((self.dir / "result.json").read_bytes())
+            self.idle = self.finished() and (self.result["eval_mean"] is not None or not self.args.eval_episodes)
         if (path := self.dir / "replay.pt").exists():
             replay = load(path, replay=True)
             if replay["id"] != self.id or replay["step"] > self.step:
@@ -968,13 +990,24 @@ class Run(ExitStack):
             self.buffer.load_state_dict(replay)
 
     def finish(self) -> dict[str, Any]:
+        if self.idle:
+            goal = "--total-timesteps" if self.step >= self.args.total_timesteps else "--target-return"
+            print(f"Nothing to do: {self.dir} has reached its {goal}. Raise that, or use --evaluate.")
+            return self.result
         self.envs.vector.close()  # some tasks allow only one open instance
-        result: dict[str, Any] = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
+        result = summary(vars(self)) | {"seconds": self.seconds}
         result |= self.judge() if self.args.eval_episodes else {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
         with atomic(self.dir / "result.json", "w") as file:
             print(json.dumps(result, indent=2), file=file)
         (self.dir / "replay.pt").unlink(missing_ok=True)
         return result
+
+
+def summary(counters: dict[str, Any]) -> dict[str, Any]:
+    if not counters["updates"]:
+        print(f"This run made no update in its {counters['step']} steps, so it has learnt nothing.", file=sys.stderr)
+    mean = float(np.mean(counters["returns"])) if counters["returns"] else None
+    return {"steps": counters["step"], "updates": counters["updates"], "train_mean": mean}
 
 
 @contextmanager
@@ -1002,12 +1035,18 @@ def load(path: Path, replay: bool = False) -> dict[str, Any]:
     return state
 
 
-def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
+def as_text(space: Any) -> str:
+    with np.printoptions(precision=8, suppress=False, linewidth=75, threshold=sys.maxsize):  # whatever the user set
+        return str(copy.deepcopy(space))
+
+
+def load_agent(envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
     """Give `agent` its saved state, and return the whole checkpoint."""
     saved = load(path)
-    for name, space in saved["spaces"].items():
-        if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
-            raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
+    for name, space in envs.spaces.items():
+        if (old := saved["spaces"].get(name)) and (new := as_text(space)) != old != str(space):
+            i = max(0, len(os.path.commonprefix([old, new])) - 150)  # noqa: RUF071  (a space can fill pages)
+            raise UsageError(f"the {name} changed from {old[i:]:.300} to {new[i:]:.300}; undo that, or use --init-from")
     own, theirs = agent.state_dict(), saved["agent"]
     if odd := [name for name in own.keys() ^ theirs.keys() if name in own or isinstance(theirs[name], dict)]:
         raise UsageError(f"only one of Agent and {path} has {odd}; use the run's script.py, or --init-from")
@@ -1016,8 +1055,8 @@ def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict
 
 
 def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
-    counters = load_agent(args, envs, agent, path)["counters"]
-    return evaluate(args, agent, path if path.is_dir() else path.parent, counters["step"], counters["longest"])
+    counters, folder = load_agent(envs, agent, path)["counters"], path if path.is_dir() else path.parent
+    return summary(counters) | evaluate(args, agent, folder, counters["step"], counters["longest"])
 
 
 def init_from(agent: Agent, path: Path) -> None:
@@ -1041,9 +1080,9 @@ class Policy:
     """The agent of a run folder, or of its best.pt, on the CPU. Call it with an observation for its best action."""
 
     def __init__(self, run_dir: str | Path):
-        self.envs = envs = Environments(args := parse_args([f"--evaluate={run_dir}"]))
+        self.envs = envs = Environments(parse_args([f"--evaluate={run_dir}"]))
         self.agent = Agent(envs.args, envs.obs_shape, envs.num_actions, torch.device("cpu"), envs.white)
-        load_agent(args, envs, self.agent, Path(run_dir))
+        load_agent(envs, self.agent, Path(run_dir))
         networks_of(self.agent).eval()
 
     def reset(self) -> None:
@@ -1085,7 +1124,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if "" in (folders := [args.run_dir, args.resume, args.evaluate]) or folders.count(None) < 2:
         raise UsageError("give only one of --run-dir, --resume and --evaluate, and name a folder")
     if not (folder := args.resume or args.evaluate):
-        return tyro.cli(Args, args=argv, default=PRESETS[args.preset])
+        return in_effect(tyro.cli(Args, args=argv, default=PRESETS[args.preset]), argv)
     if args.resume and Path(folder).is_file():
         raise UsageError("--resume takes a run's folder; --init-from starts a new run from a file")
     settings = load(Path(folder))["settings"] | {"run_dir": None, "resume": None}
@@ -1099,6 +1138,23 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     for name, value in asdict(Args(**settings)).items():
         if asdict(args)[name] != value and ("resume" if args.resume else "evaluate") not in get_args(hints[name]):
             raise UsageError(f"--{name.replace('_', '-')} cannot change: the run in {folder} has {value}")
+    return in_effect(args, argv, **settings)
+
+
+def in_effect(args: Args, argv: Sequence[str] | None, **saved: Any) -> Args:
+    """Refuse a flag that the others leave without effect, unless it turns something off or repeats a saved value."""
+    changed = [name.replace("_", "-") for name, value in vars(args).items() if value and value != saved.get(name)]
+    given = [word.split("=")[0].replace("_", "-") for word in (sys.argv if argv is None else argv)]
+    for idle, when, flags in [
+        (not args.exploration_fraction, "with --exploration-fraction 0", "start-e"),
+        (not args.hidden_sizes, "without --hidden-sizes", "layer-norm"),
+        (not args.eval_episodes, "without --eval-episodes", "eval-frequency capture-video"),
+        (not args.track, "without --track", "wandb-project-name"),
+        (args.evaluate, "with --evaluate", "total-timesteps target-return track compile cuda-graphs"),
+        (args.evaluate, "with --evaluate", "eval-frequency log-frequency checkpoint-frequency"),
+    ]:
+        if idle and (unused := [flag for flag in flags.split() if flag in changed and f"--{flag}" in given]):
+            raise UsageError(f"--{unused[0]} has no effect {when}")
     return args
 
 
@@ -1107,6 +1163,9 @@ def main() -> None:
         print(json.dumps(train(parse_args())))
     except (UsageError, filelock.Timeout) as error:
         sys.exit(f"error: {error}".replace("\n", " "))
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
 
 
 if __name__ == "__main__":

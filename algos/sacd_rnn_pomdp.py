@@ -49,15 +49,16 @@ from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-LANDER = {"total_timesteps": 205_000, "learning_starts": 5_000, "train_frequency": 5, "gamma": 0.99,
-          "target_entropy": 0.5}  # fmt: skip
+CARTPOLE = {"total_timesteps": 11_000, "gamma": 0.9}
+LANDER = {"total_timesteps": 205_000, "learning_starts": 5_000, "train_frequency": 5, "target_entropy": 0.5}
 BY_TASK: dict[tuple[str, str], dict[str, Any]] = {  # (preset, env id): the defaults that differ there
+    ("reference", "CartPole-V"): CARTPOLE,
+    ("reference", "CartPole-P"): CARTPOLE,
     ("reference", "LunarLander-V"): LANDER,
     ("reference", "LunarLander-P"): LANDER,
-    ("reference", "CartPole-v1"): {"total_timesteps": 101_000, "gamma": 0.99},
-    ("reference", "LunarLander-v3"): {"total_timesteps": 505_000, "learning_starts": 5_000, "gamma": 0.99},
+    ("reference", "LunarLander-v3"): {"total_timesteps": 505_000, "learning_starts": 5_000},
     ("reference", "DelayedCatch"): {"total_timesteps": 400_000, "learning_starts": 345, "train_frequency": 4,
-                                    "gamma": 0.99, "alpha": 0.1, "embedding_size": 100},
+                                    "alpha": 0.1, "embedding_size": 100},
     ("fast", "DelayedCatch"): {"total_timesteps": 1_000_000, "learning_rate": 3e-3, "gamma": 0.997, "td_lambda": 0.95,
                                "alpha": 0.02, "memory_span": 1_000, "window": 300, "batch_size": 12,
                                "convs": (), "hidden_sizes": (64,), "layer_norm": False},
@@ -77,10 +78,10 @@ class Args:
     evaluate: Free[str | None] = None  # run folder, or its best.pt, whose agent to evaluate, without training
     init_from: str | None = None  # run folder, or its best.pt, from whose weights a new run starts
 
-    total_timesteps: Free[Size] = 11_000  # steps to train for
+    total_timesteps: Free[Size] = 101_000  # steps to train for
     learning_rate: Positive = 3e-4  # Adam's step size, for the actor, the critics and the temperature
     anneal_lr: bool = False  # lower the learning rate linearly to 0 at the last step
-    gamma: Share = 0.9  # discount per step
+    gamma: Share = 0.99  # discount per step
     td_lambda: Share = 0.0  # weight per step of later TD errors in a window; 0 is the one-step target
     huber: Positive | None = None  # a TD error beyond this, in units of return, counts linearly; None is squared
     tau: Rate = 0.005  # share of the way that the target critic moves to the critic in each update
@@ -94,7 +95,7 @@ class Args:
     window: Size = 300  # most steps of an episode that are learnt from in one piece
     burn_in: Count = 40  # steps before a window that only fill the memory
     buffer_size: Size = 1_000_000  # observations in the replay
-    batch_size: Size | None = None  # windows per update; None is 32, or 256 single steps with --memory none
+    batch_size: Size | None = None  # windows per update; None is 32, or 256 single steps with no memory and no lambda
     learning_starts: Count = 1_000  # steps of random play before the first update
     train_frequency: Size = 1  # steps between updates
     convs: tuple[tuple[Size, Size, Size], ...] | None = None  # channels, kernel, stride; None goes by the image's size
@@ -106,13 +107,14 @@ class Args:
 
     num_envs: Size = 1  # environments that step together
     env_kwargs: EvalFree[Json] = field(default_factory=dict)  # JSON object for gym.make
-    action_masks: bool = True  # keep to the actions that info["action_mask"] or action_masks() allows, if there is one
+    action_masks: bool = True  # obey the task's action_masks(), or an "action_mask" in its info or observation
 
     seed: EvalFree[Count] = 1  # governs weights, exploration, sampling and environments
     exp_name: str = algorithm  # part of the default run folder's name
     target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
     eval_episodes: Free[Count] = 10  # episodes per evaluation; 0 skips it
-    eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
+    eval_frequency: Free[Count] = 0  # steps between evaluations; 0 is only the last. best.pt keeps the best
+    eval_sample: Free[bool] = False  # in evaluation, draw actions from the policy rather than take its likeliest
     capture_video: Free[bool] = False  # film each evaluation episode to videos/
     checkpoint_frequency: Free[Size] = 5_000  # steps between checkpoints
     log_frequency: Free[Size] = 1_000  # steps between rows of the log
@@ -128,7 +130,7 @@ class Args:
 PRESETS = {
     "reference": Args(),
     "fast": Args(
-        preset="fast", total_timesteps=100_000, learning_rate=4e-3, gamma=0.99, td_lambda=0.8, tau=0.1,
+        preset="fast", total_timesteps=100_000, learning_rate=4e-3, td_lambda=0.8, tau=0.1,
         initial_alpha=0.5, target_entropy=0.5, memory_size=32, memory_span=20, shared_memory=True, window=200,
         train_frequency=16, hidden_sizes=(64, 64), layer_norm=True, dueling=True, value_scale=3.0, num_envs=16,
         log_frequency=5_000, checkpoint_frequency=20_000,
@@ -171,7 +173,7 @@ def train(args: Args) -> dict[str, Any]:
 
 def learn(args: Args, agent: Agent, buffer: SequenceReplay, room: int) -> dict[str, Tensor]:
     """One update. On a GPU it stays there, so that it can be a CUDA graph: one for each length of the batch."""
-    return agent.update(*buffer.sample(args.batch_size or (256 if args.memory == "none" else 32), room, agent.device))
+    return agent.update(*buffer.sample(args.batch_size or (256 if buffer.single_steps else 32), room, agent.device))
 
 
 # ---- Agent, losses and networks ----
@@ -203,13 +205,13 @@ class Agent:
         features, state = history({name: x[None] for name, x in rows.items()}, state)
         return only_legal(self.online.actor(features[0]), rows), state
 
-    def policy(self, rng: np.random.Generator | None = None) -> Callable[[dict[str, Any]], np.ndarray]:
+    def policy(self, rng: np.random.Generator | None = None) -> Callable:
         """A player with a memory of its own. It samples with `rng`, and without one takes the likeliest action."""
         state = None
 
-        def play(rows: dict[str, Any]) -> np.ndarray:
+        def play(rows: dict[str, Any], rng: Any = rng) -> np.ndarray:
             nonlocal state
-            self.rewards.extend(rows["reward"][rows["action"] >= 0].tolist() if rng else [])
+            self.rewards.extend(rows["reward"][rows["action"] >= 0].tolist() if self.online.training else [])
             logits, state = self.act({name: torch.as_tensor(x, device=self.device) for name, x in rows.items()}, state)
             return (logits.cpu().numpy() + (rng.gumbel(size=logits.shape) if rng else 0)).argmax(1)
 
@@ -427,7 +429,8 @@ class SequenceReplay:
     """A ring of rows for each environment. An episode of n steps takes n + 1 rows, and is learnt from in windows."""
 
     def __init__(self, args: Args, parts: dict[str, Any], device: torch.device):
-        self.window, self.burn_in = (1, 0) if args.memory == "none" else (args.window, args.burn_in)
+        self.single_steps = args.memory == "none" and args.td_lambda == 0
+        self.window, self.burn_in = 1 if self.single_steps else args.window, args.burn_in * (args.memory != "none")
         self.size, self.lanes = args.buffer_size // args.num_envs, np.arange(args.num_envs)
         if self.size <= self.burn_in + self.window:
             raise UsageError(f"--buffer-size must be at least {args.num_envs * (self.burn_in + self.window + 1)}")
@@ -495,6 +498,8 @@ class SequenceReplay:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, saved in state["data"].items():
             self.data[name][:, : saved.shape[1]] = saved
+        if "legal" in self.data.keys() - state["data"].keys():  # a mask that release 0.2.0 did not obey
+            self.data["legal"].fill_(1)
         self.added = np.array(state["counts"][0])
         for i, end in enumerate([] if "age" in state["data"] else state["counts"][0]):  # 0.2.0 saved no age or length
             row = torch.arange(max(0, end - self.size), end, device=self.device)
@@ -587,25 +592,29 @@ class Checked(gym.Wrapper):
 
     def reset(self, **options: Any) -> Any:
         obs, info = self.env.reset(**options)
-        self.read_mask(info, ended=False)
+        self.read_mask(obs, info, ended=False)
         return conform(self.observation_space, obs), {}
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)
         if not np.isfinite(np.float32(reward := np.asarray(reward).item())):
             raise UsageError(f"the reward is not finite: {reward}")
-        self.read_mask(info, ended=terminated or truncated)
+        self.read_mask(obs, info, ended=terminated or truncated)
         if self.mask is not None and not self.masked:
             raise UsageError("the task has an action mask now, but had none at its first reset; give one there too")
         return conform(self.observation_space, obs), reward, terminated, truncated, {}
 
-    def read_mask(self, info: dict[str, Any], ended: bool) -> None:
-        self.mask = info.get("action_mask") if self.honours_masks else None
-        if self.mask is None and self.honours_masks and self.has_wrapper_attr("action_masks"):
-            self.mask = self.get_wrapper_attr("action_masks")
+    def read_mask(self, obs: Any, info: dict[str, Any], ended: bool) -> None:
+        self.mask = mask_in(info) if self.honours_masks else None
+        if self.mask is None and self.honours_masks:
+            self.mask = self.get_wrapper_attr("action_masks") if self.has_wrapper_attr("action_masks") else mask_in(obs)
             self.mask = self.mask() if callable(self.mask) else self.mask
         if self.masked:
             self.legal = legal_actions(self.action_space, self.mask, ended)
+
+
+def mask_in(values: Any) -> Any:
+    return values.get("action_mask") if isinstance(values, dict) else None
 
 
 def legal_actions(space: Any, mask: Any, ended: bool = False) -> np.ndarray:
@@ -663,7 +672,7 @@ class Environments:
         options: Any = {"max_episode_steps": self.cap} if self.cap else {}
         options |= {"render_mode": "rgb_array"} if eval_cap and args.capture_video else {}
         self.make = partial(make_pomdp, args, self.masked, **options)
-        self.spaces = {"observations": str(self.space), "actions": str(self.actions)}
+        self.spaces = {"observations": self.space, "actions": self.actions, "use of masks": self.masked}
         self.protocol = {"observation": self.parts, "num_actions": self.num_actions, "action_masks": self.masked}
 
     def describe(self, space: Any) -> dict[str, Any]:
@@ -716,7 +725,8 @@ def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, st
     count = max(1, min(args.num_envs, args.eval_episodes))
     quota = (args.eval_episodes + np.arange(count)) // count  # taking the first to finish would favour short episodes
     envs, seeds = Environments(args, 1 + max(5_000, 2 * longest)), env_seeds(args.seed, 0, count, evaluation=True)
-    policy, returns, film, cut = agent.policy(), list[float](), defaultdict[int, Any](ExitStack), 0
+    policy = agent.policy(np.random.default_rng(seeds) if args.eval_sample else None)
+    returns, film, cut = list[float](), defaultdict[int, Any](ExitStack), 0
     bar = tqdm(desc="evaluating", total=args.eval_episodes, delay=2, mininterval=2, miniters=0, leave=False)
     with envs.start(seeds), bar, ExitStack() as exits:
         for module in networks_of(agent).modules():  # each goes back to its own mode
@@ -767,7 +777,10 @@ def make_agent(args: Args, envs: Environments) -> Agent:
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
     args = replace(args, device=name, precision=precision, threads=torch.get_num_threads())
-    return Agent(args, envs.parts, envs.num_actions, torch.device(name))
+    agent = Agent(args, envs.parts, envs.num_actions, torch.device(name))
+    if args.convs and not (args.resume or args.evaluate or any(type(x) is nn.Conv2d for x in agent.online.modules())):
+        raise UsageError("--convs has no effect: this task has no image as large as a kernel")
+    return agent
 
 
 def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
@@ -821,6 +834,7 @@ class Run(ExitStack):
         self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
         self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
         self.id, self.planned, self.seconds = os.urandom(16).hex(), args.total_timesteps, 0.0
+        self.result, self.idle = dict[str, Any](), False  # what a finished run left; a resume may have nothing to add
         self.step = self.updates = self.evaluated = self.longest = 0  # `longest` is an episode's length
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
         self.totals, self.counts = defaultdict[str, Any](int), Counter[str]()  # of metrics since the last log row
@@ -829,6 +843,8 @@ class Run(ExitStack):
             if args.resume:
                 exits.enter_context(lock)
                 self.restore()
+                if self.idle:
+                    return
             elif args.init_from is not None:
                 init_from(agent, Path(args.init_from))
             exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
@@ -862,6 +878,7 @@ class Run(ExitStack):
                 self.rewrite(table, ["step", "seconds", *columns])
             except (ValueError, KeyError) as error:
                 raise UsageError(f"{self.dir / table}.csv is damaged ({error}); mend it, or move it away") from error
+        self.keep_if_best(self.result.get("eval_mean"))  # release 0.2.0 left no best.pt without --eval-frequency
         self.checkpoint()  # on a resume too, which may bring a new length
         machine = {name: getattr(self.agent.args, name) for name in ("device", "precision", "threads")}
         libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
@@ -954,10 +971,12 @@ class Run(ExitStack):
 
     def judge(self) -> dict[str, Any]:
         scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
-        best = self.dir / "best.pt"
-        if self.args.eval_frequency and (not best.exists() or scores["eval_mean"] >= load(best)["eval_mean"]):
-            self.checkpoint(best.name, eval_mean=scores["eval_mean"])
+        self.keep_if_best(scores["eval_mean"])
         return scores
+
+    def keep_if_best(self, score: float | None) -> None:
+        if score is not None and (not (best := self.dir / "best.pt").exists() or score >= load(best)["eval_mean"]):
+            self.checkpoint(best.name, eval_mean=score)
 
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
@@ -966,7 +985,8 @@ class Run(ExitStack):
 
     def checkpoint(self, name: str = "checkpoint.pt", **notes: Any) -> None:
         self.check_finite()
-        state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
+        spaces = {name: as_text(space) for name, space in self.envs.spaces.items()}
+        state = {"settings": asdict(self.args), "spaces": spaces, "agent": self.agent.state_dict()}
         counters = ("id", "planned", "step", "updates", "evaluated", "seconds", "longest", "returns")
         state["counters"] = {name: getattr(self, name) for name in counters}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
@@ -982,13 +1002,16 @@ class Run(ExitStack):
             print(f"Saved at step {self.step}. Continue with --resume {shlex.quote(str(self.dir))}")
 
     def restore(self) -> None:
-        saved = load_agent(self.args, self.envs, self.agent, self.dir)
+        saved = load_agent(self.envs, self.agent, self.dir)
         vars(self).update(saved["counters"])
         if self.args.total_timesteps < min(self.step - self.args.num_envs + 1, saved["settings"]["total_timesteps"]):
             raise UsageError(f"--total-timesteps must be at least the {self.step} steps done")
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
+        with suppress(FileNotFoundError, ValueError):  # the run has not finished
+            self.result = json.loads((self.dir / "result.json").read_bytes())
+            self.idle = self.finished() and (self.result["eval_mean"] is not None or not self.args.eval_episodes)
         if (path := self.dir / "replay.pt").exists():
             replay = load(path, replay=True)
             if replay["id"] != self.id or replay["step"] > self.step:
@@ -996,13 +1019,24 @@ class Run(ExitStack):
             self.buffer.load_state_dict(replay)
 
     def finish(self) -> dict[str, Any]:
+        if self.idle:
+            goal = "--total-timesteps" if self.step >= self.args.total_timesteps else "--target-return"
+            print(f"Nothing to do: {self.dir} has reached its {goal}. Raise that, or use --evaluate.")
+            return self.result
         self.envs.vector.close()  # some tasks allow only one open instance
-        result: dict[str, Any] = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
+        result = summary(vars(self)) | {"seconds": self.seconds}
         result |= self.judge() if self.args.eval_episodes else {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
         with atomic(self.dir / "result.json", "w") as file:
             print(json.dumps(result, indent=2), file=file)
         (self.dir / "replay.pt").unlink(missing_ok=True)
         return result
+
+
+def summary(counters: dict[str, Any]) -> dict[str, Any]:
+    if not counters["updates"]:
+        print(f"This run made no update in its {counters['step']} steps, so it has learnt nothing.", file=sys.stderr)
+    mean = float(np.mean(counters["returns"])) if counters["returns"] else None
+    return {"steps": counters["step"], "updates": counters["updates"], "train_mean": mean}
 
 
 @contextmanager
@@ -1030,12 +1064,18 @@ def load(path: Path, replay: bool = False) -> dict[str, Any]:
     return state
 
 
-def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
+def as_text(space: Any) -> str:
+    with np.printoptions(precision=8, suppress=False, linewidth=75, threshold=sys.maxsize):  # whatever the user set
+        return str(copy.deepcopy(space))
+
+
+def load_agent(envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
     """Give `agent` its saved state, and return the whole checkpoint."""
     saved = load(path)
-    for name, space in saved["spaces"].items():
-        if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
-            raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
+    for name, space in envs.spaces.items():
+        if (old := saved["spaces"].get(name)) and (new := as_text(space)) != old != str(space):
+            i = max(0, len(os.path.commonprefix([old, new])) - 150)  # noqa: RUF071  (a space can fill pages)
+            raise UsageError(f"the {name} changed from {old[i:]:.300} to {new[i:]:.300}; undo that, or use --init-from")
     own, theirs = agent.state_dict(), saved["agent"]
     if odd := [name for name in own.keys() ^ theirs.keys() if name in own or isinstance(theirs[name], dict)]:
         raise UsageError(f"only one of Agent and {path} has {odd}; use the run's script.py, or --init-from")
@@ -1044,8 +1084,8 @@ def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict
 
 
 def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
-    counters = load_agent(args, envs, agent, path)["counters"]
-    return evaluate(args, agent, path if path.is_dir() else path.parent, counters["step"], counters["longest"])
+    counters, folder = load_agent(envs, agent, path)["counters"], path if path.is_dir() else path.parent
+    return summary(counters) | evaluate(args, agent, folder, counters["step"], counters["longest"])
 
 
 def init_from(agent: Agent, path: Path) -> None:
@@ -1070,7 +1110,7 @@ class Policy:
     def __init__(self, run_dir: str | Path):
         self.envs = envs = Environments(args := parse_args([f"--evaluate={run_dir}"]))
         self.agent = Agent(args, envs.parts, envs.num_actions, torch.device("cpu"))
-        load_agent(args, envs, self.agent, Path(run_dir))
+        load_agent(envs, self.agent, Path(run_dir))
         networks_of(self.agent).eval()
         self.reset()
 
@@ -1078,14 +1118,15 @@ class Policy:
         """Start an episode, with an empty memory."""
         self.play, self.action = self.agent.policy(), np.array([-1])
 
-    def __call__(self, observation: Any, action_mask: Any = None, *, reward: float | None = None) -> Any:
+    def __call__(self, observation: Any, action_mask: Any = None, *, reward: Any = None, sample: bool = False) -> Any:
         """`reward` came with the observation. Without it, the memory gets the usual reward of a step in training."""
-        if self.envs.masked and action_mask is None:
+        if self.envs.masked and action_mask is None and (action_mask := mask_in(observation)) is None:
             raise UsageError("this task has action masks: call policy(observation, action_mask)")
         obs = tree_map_only(np.ndarray, lambda x: x[None], conform(self.envs.space, observation))
         legal = [] if action_mask is None else [legal_actions(self.envs.actions, action_mask)]
         paid = np.ravel(np.median(self.agent.rewards or [0]) if reward is None else reward)
-        self.action = self.play(self.envs.rows(obs, self.action, np.where(self.action < 0, 0, paid), legal))
+        rows = self.envs.rows(obs, self.action, np.where(self.action < 0, 0, paid), legal)
+        self.action = self.play(rows, np.random if sample else None)
         return int(self.action[0] + self.envs.actions.start)
 
 
@@ -1122,10 +1163,12 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         raise UsageError("give only one of --run-dir, --resume and --evaluate, and name a folder")
     if not (folder := args.resume or args.evaluate):
         by_task = BY_TASK.get((args.preset, args.env_id), {})
-        return tyro.cli(Args, args=argv, default=replace(PRESETS[args.preset], **by_task))
+        return in_effect(tyro.cli(Args, args=argv, default=replace(PRESETS[args.preset], **by_task)), argv)
     if args.resume and Path(folder).is_file():
         raise UsageError("--resume takes a run's folder; --init-from starts a new run from a file")
     settings = load(Path(folder))["settings"] | {"run_dir": None, "resume": None}
+    if "eval_sample" not in settings and settings.get("memory") == "none":  # release 0.2.0 left its lambda unused
+        settings["td_lambda"] = 0.0
     if unknown := settings.keys() - asdict(args):
         raise UsageError(f"this script lacks the settings {sorted(unknown)}; open {folder} with the run's script.py")
     if args.evaluate:
@@ -1136,6 +1179,26 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     for name, value in asdict(Args(**settings)).items():
         if asdict(args)[name] != value and ("resume" if args.resume else "evaluate") not in get_args(hints[name]):
             raise UsageError(f"--{name.replace('_', '-')} cannot change: the run in {folder} has {value}")
+    return in_effect(args, argv, **settings)
+
+
+def in_effect(args: Args, argv: Sequence[str] | None, **saved: Any) -> Args:
+    """Refuse a flag that the others leave without effect, unless it turns something off or repeats a saved value."""
+    changed = [name.replace("_", "-") for name, value in vars(args).items() if value and value != saved.get(name)]
+    given = [word.split("=")[0].replace("_", "-") for word in (sys.argv if argv is None else argv)]
+    for idle, when, flags in [
+        (args.memory == "none", "with --memory none", "memory-size memory-span shared-memory burn-in embedding-size"),
+        (args.memory == "none" and not args.td_lambda, "with --memory none and --td-lambda 0", "window"),
+        (args.window == 1, "with --window 1", "td-lambda"),
+        (args.alpha is not None, f"with --alpha {args.alpha}; give --alpha None", "initial-alpha target-entropy"),
+        (not args.hidden_sizes, "without --hidden-sizes", "layer-norm"),
+        (not args.eval_episodes, "without --eval-episodes", "eval-frequency capture-video"),
+        (not args.track, "without --track", "wandb-project-name"),
+        (args.evaluate, "with --evaluate", "total-timesteps target-return track compile cuda-graphs"),
+        (args.evaluate, "with --evaluate", "eval-frequency log-frequency checkpoint-frequency"),
+    ]:
+        if idle and (unused := [flag for flag in flags.split() if flag in changed and f"--{flag}" in given]):
+            raise UsageError(f"--{unused[0]} has no effect {when}")
     return args
 
 
@@ -1144,6 +1207,9 @@ def main() -> None:
         print(json.dumps(train(parse_args())))
     except (UsageError, filelock.Timeout) as error:
         sys.exit(f"error: {error}".replace("\n", " "))
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
 
 
 if __name__ == "__main__":

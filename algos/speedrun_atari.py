@@ -88,7 +88,7 @@ class Args:
     exp_name: str = algorithm  # part of the default run folder's name
     target_return: Free[Real | None] = None  # stop when the last 10 training episodes average this score
     eval_episodes: Free[Count] = 20  # episodes per evaluation; 0 skips it
-    eval_frequency: Free[Count] = 0  # steps between evaluations, of which best.pt keeps the best; 0 is only the last
+    eval_frequency: Free[Count] = 0  # steps between evaluations; 0 is only the last. best.pt keeps the best
     eval_epsilon: Free[Share] = 0.001  # probability of a random action in evaluation
     capture_video: Free[bool] = False  # film each evaluation episode to videos/
     checkpoint_frequency: Free[Size] = 100_000  # steps between checkpoints
@@ -389,7 +389,8 @@ class ReplayBuffer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, saved in state["data"].items():
-            self.data[name][: len(saved)] = saved
+            self.data[name][tuple(map(slice, saved.shape))] = saved
+        self.data["frames"][..., state["data"]["frames"].shape[-1] :] = 1  # a mask that release 0.2.0 did not obey
         self.rows_added, self.frames_added = state["added"]
         self.oldest_frame.extend(state["oldest_frame"])
         self.recount()
@@ -448,6 +449,8 @@ class Environments:
         plain = str(env).startswith("<OrderEnforcing<PassiveEnvChecker<AtariEnv<")
         if not plain or "game" not in kwargs or kwargs.keys() - known:  # the C++ threads would leave the rest out
             raise UsageError(f"this script takes no wrappers, and only the settings {sorted(known)}")
+        if (kwargs.get("max_num_frames_per_episode", 4) or 0) < 4:  # the emulator would truncate every step
+            raise UsageError("max_num_frames_per_episode must be at least the 4 frames of a step")
         if args.capture_video and not all(map(util.find_spec, ["imageio", "imageio_ffmpeg"])):
             raise UsageError("--capture-video needs `pip install imageio[ffmpeg]`")
         ale, fire = env.unwrapped.ale, env.unwrapped.get_action_meanings()[1] == "FIRE"
@@ -456,7 +459,7 @@ class Environments:
         self.rules = kwargs | {"repeat_action_probability": sticky, "frameskip": 4}
         self.threads = CORES if args.threads == "auto" else args.threads
         self.filming, self.num_actions = evaluation and args.capture_video, int(env.action_space.n)
-        self.spaces = {"observations": str(env.observation_space), "actions": str(env.action_space)}
+        self.spaces = {"observations": env.observation_space, "actions": env.action_space}
         self.protocol = {"num_actions": self.num_actions, "atari": True} | self.rules
 
     def start(self, seeds: np.ndarray) -> closing:
@@ -471,6 +474,10 @@ class Environments:
         self.lives, self.must_fire = info["lives"], np.full(count, self.presses)  # for this many more steps
         self.scores, self.lengths = np.zeros(count), np.zeros(count, int)
         return closing(self.vector)
+
+    def step(self, action: np.ndarray) -> tuple[Transition, list[tuple[int, float, int]]]:
+        self.send(action)
+        return self.recv()
 
     def send(self, action: np.ndarray) -> None:
         """Start a step. The emulators work in the background until `recv`. An action out of range would hang them."""
@@ -520,8 +527,7 @@ def evaluate(args: Args, agent: Agent, folder: Path, step: int, longest: int, st
                     (path := folder / f"videos/step{step}-{i}-{time.time_ns()}.mp4").parent.mkdir(exist_ok=True)
                     film[i] = exits.enter_context(import_module("imageio").get_writer(path, fps=30, macro_block_size=2))
                 film[i].append_data(envs.pictures[i, -1])
-            envs.send(epsilon_greedy(agent, envs.obs, args.eval_epsilon, rng))
-            for i, score, _ in envs.recv()[1]:
+            for i, score, _ in envs.step(epsilon_greedy(agent, envs.obs, args.eval_epsilon, rng))[1]:
                 if quota[i] > 0:
                     quota[i] -= 1
                     returns.append(score)
@@ -610,6 +616,7 @@ class Run(ExitStack):
         self.dir, self.rng = Path(args.resume or args.run_dir or f"runs/{name}"), np.random.default_rng(args.seed)
         self.args, self.envs, self.agent, self.buffer = args, envs, agent, buffer
         self.id, self.planned, self.seconds = os.urandom(16).hex(), args.total_timesteps, 0.0
+        self.result, self.idle = dict[str, Any](), False  # what a finished run left; a resume may have nothing to add
         self.step = self.updates = self.evaluated = self.longest = 0  # `longest` is an episode's length
         self.returns, self.signals, self.columns = list[float](), list[int](), dict[str, list[str]]()
         self.totals, self.counts = defaultdict[str, Any](int), Counter[str]()  # of metrics since the last log row
@@ -618,6 +625,8 @@ class Run(ExitStack):
             if args.resume:
                 exits.enter_context(lock)
                 self.restore()
+                if self.idle:
+                    return
             elif args.init_from is not None:
                 init_from(agent, Path(args.init_from))
             exits.enter_context(envs.start(env_seeds(args.seed, self.step, args.num_envs)))
@@ -651,6 +660,7 @@ class Run(ExitStack):
                 self.rewrite(table, ["step", "seconds", *columns])
             except (ValueError, KeyError) as error:
                 raise UsageError(f"{self.dir / table}.csv is damaged ({error}); mend it, or move it away") from error
+        self.keep_if_best(self.result.get("eval_mean"))  # release 0.2.0 left no best.pt without --eval-frequency
         self.checkpoint()  # on a resume too, which may bring a new length
         machine = {name: getattr(self.agent.args, name) for name in ("device", "precision", "threads")}
         libraries = [name for name in ("torch", "gymnasium", "numpy", "ale_py", "mujoco") if name in sys.modules]
@@ -743,10 +753,12 @@ class Run(ExitStack):
 
     def judge(self) -> dict[str, Any]:
         scores = evaluate(self.args, self.agent, self.dir, self.step, self.longest, self.stop_if_signalled)
-        best = self.dir / "best.pt"
-        if self.args.eval_frequency and (not best.exists() or scores["eval_mean"] >= load(best)["eval_mean"]):
-            self.checkpoint(best.name, eval_mean=scores["eval_mean"])
+        self.keep_if_best(scores["eval_mean"])
         return scores
+
+    def keep_if_best(self, score: float | None) -> None:
+        if score is not None and (not (best := self.dir / "best.pt").exists() or score >= load(best)["eval_mean"]):
+            self.checkpoint(best.name, eval_mean=score)
 
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
@@ -755,7 +767,8 @@ class Run(ExitStack):
 
     def checkpoint(self, name: str = "checkpoint.pt", **notes: Any) -> None:
         self.check_finite()
-        state = {"settings": asdict(self.args), "spaces": self.envs.spaces, "agent": self.agent.state_dict()}
+        spaces = {name: as_text(space) for name, space in self.envs.spaces.items()}
+        state = {"settings": asdict(self.args), "spaces": spaces, "agent": self.agent.state_dict()}
         counters = ("id", "planned", "step", "updates", "evaluated", "seconds", "longest", "returns")
         state["counters"] = {name: getattr(self, name) for name in counters}
         state["generators"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state()}
@@ -771,13 +784,16 @@ class Run(ExitStack):
             print(f"Saved at step {self.step}. Continue with --resume {shlex.quote(str(self.dir))}")
 
     def restore(self) -> None:
-        saved = load_agent(self.args, self.envs, self.agent, self.dir)
+        saved = load_agent(self.envs, self.agent, self.dir)
         vars(self).update(saved["counters"])
         if self.args.total_timesteps < min(self.step - self.args.num_envs + 1, saved["settings"]["total_timesteps"]):
             raise UsageError(f"--total-timesteps must be at least the {self.step} steps done")
         torch.manual_seed(self.args.seed + (self.step << 32))  # a fresh stream for a GPU
         torch.set_rng_state(saved["generators"]["torch"])
         self.rng.bit_generator.state = saved["generators"]["numpy"]
+        with suppress(FileNotFoundError, ValueError):  # the run has not finished
+            self.result = json.loads((self.dir / "result.json").read_bytes())
+            self.idle = self.finished() and (self.result["eval_mean"] is not None or not self.args.eval_episodes)
         if (path := self.dir / "replay.pt").exists():
             replay = load(path, replay=True)
             if replay["id"] != self.id or replay["step"] > self.step:
@@ -785,13 +801,24 @@ class Run(ExitStack):
             self.buffer.load_state_dict(replay)
 
     def finish(self) -> dict[str, Any]:
+        if self.idle:
+            goal = "--total-timesteps" if self.step >= self.args.total_timesteps else "--target-return"
+            print(f"Nothing to do: {self.dir} has reached its {goal}. Raise that, or use --evaluate.")
+            return self.result
         self.envs.vector.close()  # some tasks allow only one open instance
-        result: dict[str, Any] = {"steps": self.step, "updates": self.updates, "seconds": self.seconds}
+        result = summary(vars(self)) | {"seconds": self.seconds}
         result |= self.judge() if self.args.eval_episodes else {"eval_returns": [], "eval_mean": None, "eval_cut": 0}
         with atomic(self.dir / "result.json", "w") as file:
             print(json.dumps(result, indent=2), file=file)
         (self.dir / "replay.pt").unlink(missing_ok=True)
         return result
+
+
+def summary(counters: dict[str, Any]) -> dict[str, Any]:
+    if not counters["updates"]:
+        print(f"This run made no update in its {counters['step']} steps, so it has learnt nothing.", file=sys.stderr)
+    mean = float(np.mean(counters["returns"])) if counters["returns"] else None
+    return {"steps": counters["step"], "updates": counters["updates"], "train_mean": mean}
 
 
 @contextmanager
@@ -819,12 +846,18 @@ def load(path: Path, replay: bool = False) -> dict[str, Any]:
     return state
 
 
-def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
+def as_text(space: Any) -> str:
+    with np.printoptions(precision=8, suppress=False, linewidth=75, threshold=sys.maxsize):  # whatever the user set
+        return str(copy.deepcopy(space))
+
+
+def load_agent(envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
     """Give `agent` its saved state, and return the whole checkpoint."""
     saved = load(path)
-    for name, space in saved["spaces"].items():
-        if args.env_kwargs != saved["settings"]["env_kwargs"] and envs.spaces[name] != space:
-            raise UsageError(f"--env-kwargs changes the {name} from {space} to {envs.spaces[name]}")
+    for name, space in envs.spaces.items():
+        if (old := saved["spaces"].get(name)) and (new := as_text(space)) != old != str(space):
+            i = max(0, len(os.path.commonprefix([old, new])) - 150)  # noqa: RUF071  (a space can fill pages)
+            raise UsageError(f"the {name} changed from {old[i:]:.300} to {new[i:]:.300}; undo that, or use --init-from")
     own, theirs = agent.state_dict(), saved["agent"]
     if odd := [name for name in own.keys() ^ theirs.keys() if name in own or isinstance(theirs[name], dict)]:
         raise UsageError(f"only one of Agent and {path} has {odd}; use the run's script.py, or --init-from")
@@ -833,8 +866,8 @@ def load_agent(args: Args, envs: Environments, agent: Agent, path: Path) -> dict
 
 
 def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
-    counters = load_agent(args, envs, agent, path)["counters"]
-    return evaluate(args, agent, path if path.is_dir() else path.parent, counters["step"], counters["longest"])
+    counters, folder = load_agent(envs, agent, path)["counters"], path if path.is_dir() else path.parent
+    return summary(counters) | evaluate(args, agent, folder, counters["step"], counters["longest"])
 
 
 def init_from(agent: Agent, path: Path) -> None:
@@ -860,7 +893,7 @@ class Policy:
     def __init__(self, run_dir: str | Path):
         self.envs = envs = Environments(args := parse_args([f"--evaluate={run_dir}"]))
         self.agent = Agent(args, envs.num_actions, torch.device("cpu"))
-        load_agent(args, envs, self.agent, Path(run_dir))
+        load_agent(envs, self.agent, Path(run_dir))
         networks_of(self.agent).eval()
 
     def reset(self) -> None:
@@ -903,7 +936,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if "" in (folders := [args.run_dir, args.resume, args.evaluate]) or folders.count(None) < 2:
         raise UsageError("give only one of --run-dir, --resume and --evaluate, and name a folder")
     if not (folder := args.resume or args.evaluate):
-        return args
+        return in_effect(args, argv)
     if args.resume and Path(folder).is_file():
         raise UsageError("--resume takes a run's folder; --init-from starts a new run from a file")
     settings = load(Path(folder))["settings"] | {"run_dir": None, "resume": None}
@@ -917,6 +950,21 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     for name, value in asdict(Args(**settings)).items():
         if asdict(args)[name] != value and ("resume" if args.resume else "evaluate") not in get_args(hints[name]):
             raise UsageError(f"--{name.replace('_', '-')} cannot change: the run in {folder} has {value}")
+    return in_effect(args, argv, **settings)
+
+
+def in_effect(args: Args, argv: Sequence[str] | None, **saved: Any) -> Args:
+    """Refuse a flag that the others leave without effect, unless it turns something off or repeats a saved value."""
+    changed = [name.replace("_", "-") for name, value in vars(args).items() if value and value != saved.get(name)]
+    given = [word.split("=")[0].replace("_", "-") for word in (sys.argv if argv is None else argv)]
+    for idle, when, flags in [
+        (not args.eval_episodes, "without --eval-episodes", "eval-frequency capture-video"),
+        (not args.track, "without --track", "wandb-project-name"),
+        (args.evaluate, "with --evaluate", "total-timesteps target-return track compile cuda-graphs"),
+        (args.evaluate, "with --evaluate", "eval-frequency log-frequency checkpoint-frequency"),
+    ]:
+        if idle and (unused := [flag for flag in flags.split() if flag in changed and f"--{flag}" in given]):
+            raise UsageError(f"--{unused[0]} has no effect {when}")
     return args
 
 
@@ -925,6 +973,9 @@ def main() -> None:
         print(json.dumps(train(parse_args())))
     except (UsageError, filelock.Timeout) as error:
         sys.exit(f"error: {error}".replace("\n", " "))
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ class Task(NamedTuple):
 CAPPED_CARTPOLE = """--env-id CartPole-v1 --env-kwargs {"max_episode_steps":200}"""
 LANDER = "--preset fast --learning-rate 2e-3 --anneal-lr --target-entropy 0.3"
 LANDER_NONE = f"""{LANDER} --total-timesteps 300000 --buffer-size 20000 --train-frequency 8 --huber 2 --num-envs 8
---initial-alpha 0.1 --hidden-sizes 128 128 --value-scale 1"""
+--initial-alpha 0.1 --hidden-sizes 128 128 --value-scale 1 --td-lambda 0"""
 LANDER_V = f"""{LANDER} --total-timesteps 400000 --batch-size 12 --train-frequency 32 --huber 5 --td-lambda 0.3
 --tau 0.2 --value-scale 10 --memory-size 48 --memory-span 200 --burn-in 100"""
 TASKS = {

@@ -201,12 +201,13 @@ def report(folder: Path, /, out: Path, score: Score = "evaluation", metrics: tup
         grid.setdefault(run.task, {}).setdefault(run.name, []).append(run)
     out.mkdir(parents=True, exist_ok=True)
     summary = f"{sum(run.finished for run in runs)} of {len(runs)} runs have finished."
-    if others := len(everything) - len(runs):
-        summary += f" The figures leave out {others} more; the table of every run says why."
-    text = [f"# {markdown(folder.resolve().name)}", summary, *final_scores(grid, names, score)]
+    left_out = [f"{run.folder.relative_to(folder)}: {run.left_out}" for run in everything if run.left_out]
+    summary += f" The figures leave out {len(left_out)} more." * bool(left_out)
+    text = [f"# {markdown(folder.resolve().name)}", summary, "\n".join(f"- {markdown(x)}" for x in left_out)]
+    text += final_scores(grid, names, score)
     text += [*across_games(runs, score, out), *curves(grid, names, files, out), *every_run(everything, out)]
     (out / "report.md").write_text("\n\n".join(filter(None, text)) + "\n", encoding="utf-8")
-    print(f"{summary} The report is {out / 'report.md'}")
+    print(summary, *left_out, f"The report is {out / 'report.md'}", sep="\n")
 
 
 if __name__ == "__main__":

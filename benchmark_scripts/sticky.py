@@ -40,4 +40,7 @@ def main(folder: Path, /, episodes: int = 16) -> None:
 
 
 if __name__ == "__main__":
-    tyro.cli(main, description=__doc__)
+    try:
+        tyro.cli(main, description=__doc__)
+    except KeyboardInterrupt:
+        sys.exit(130)

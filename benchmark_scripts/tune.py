@@ -97,8 +97,8 @@ def open_study(search: Search, out: Path) -> optuna.Study:
         storage=storage, study_name="search", direction="maximize", pruner=pruner, load_if_exists=True
     )
     study.sampler = optuna.samplers.TPESampler(seed=len(study.trials))  # a restart must not repeat the first draws
-    definition = search.model_dump(exclude={"trials", "seeds", "cores"})
-    old = study.user_attrs.get("search", definition)
+    definition = search.model_dump(exclude=(free := {"trials", "seeds", "cores"}))
+    old = Search.model_validate(study.user_attrs.get("search", definition)).model_dump(exclude=free)
     if any(out.glob("trials/run*/script.py")):  # then its text has been compared, and its name does not matter
         old["script"] = search.script
     if old != definition:
@@ -151,7 +151,8 @@ def run_trials(search: Search, template: Job, study: optuna.Study, out: Path, po
                 print(f"{job.folder.name} was pruned: {trial.params}", flush=True)
             elif not pool.signals:
                 study.tell(trial, state=TrialState.FAIL)
-                print(f"{job.folder.name} has no finite score" if job.finished else job.failure(), flush=True)
+                why = Record("", search.task, 0, job.folder).left_out or "has no finite score"
+                print(f"{job.folder.name} {why}" if job.finished else job.failure(), flush=True)
         live = [(job, trial) for job, trial in live if job not in ended]
 
 

@@ -4,6 +4,7 @@ import csv
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -59,6 +60,11 @@ def tiny(script):
     """Flags for a tiny network on a vector task: CartPole, or Pendulum for DDPG and PPO for control."""
     flags = f"{small(script)} --hidden-sizes 8" + " --preset classic" * is_atari(script)
     return flags + " --memory-size 8" * hasattr(script.Args, "memory")
+
+
+def without_memory(flags):
+    """SAC-discrete refuses the flags of a memory that it lacks, unless they are 0."""
+    return re.sub(r"--(memory-size|window|burn-in) \d+", "", flags) + " --memory none"
 
 
 def tiny_atari(script):

@@ -24,7 +24,7 @@ T = TypeVar("T")
 Some = Annotated[list[T], pydantic.Field(min_length=1)]
 
 
-class Table(pydantic.BaseModel, extra="forbid", strict=True):
+class Table(pydantic.BaseModel, extra="forbid", strict=True, str_strip_whitespace=True):
     pass
 
 
@@ -72,10 +72,15 @@ class Planned(NamedTuple):
 Model = TypeVar("Model", bound=Table)
 
 
+def as_it_looks(data: bytes) -> str:
+    """The text without what editors and web pages leave unseen: other line ends, other spaces, and invisible marks."""
+    text = "\n".join(data.decode(json.detect_encoding(data)).splitlines())
+    return re.sub(r"[^\S\t\n]", " ", re.sub("[\xad\u200b\u200e\u200f\u2060\ufeff]", "", text))
+
+
 def read(path: Path, model: type[Model]) -> Model:
     try:
-        data = path.read_bytes()
-        return model.model_validate(tomllib.loads(data.decode(json.detect_encoding(data))))
+        return model.model_validate(tomllib.loads(text := as_it_looks(path.read_bytes())))
     except pydantic.ValidationError as error:
         faults = []
         for fault in error.errors():
@@ -84,7 +89,10 @@ def read(path: Path, model: type[Model]) -> Model:
         sys.exit(f"error: {path}: {'; '.join(faults)}")
     except UnicodeDecodeError as error:
         sys.exit(f"error: {path}: save it as UTF-8 ({error})")
-    except (OSError, tomllib.TOMLDecodeError) as error:
+    except tomllib.TOMLDecodeError as error:
+        curly = re.search("[\u2018\u2019\u201c\u201d]", text)
+        sys.exit(f"error: {path}: {error}" + "; its quotation marks must be straight ones" * bool(curly))
+    except OSError as error:
         sys.exit(f"error: {path}: {error}")
 
 
@@ -104,7 +112,7 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
     def words(value: Any) -> list[str]:
         if isinstance(value, list):
             return [word for item in value for word in words(item)]
-        return [json.dumps(value) if isinstance(value, dict) else str(value)]
+        return [json.dumps(value) if isinstance(value, dict) else str(value).strip()]
 
     flags = []
     for key, value in settings.items():
@@ -140,7 +148,7 @@ def command_line(script: Path, task: str, seeds: list[int], flags: str, settings
 
     A copy of a script that has lost `parse_args` or `Environments(args)` is checked only as far as it can be.
     """
-    words = [*shlex.split(flags.replace("\xa0", " ")), *as_flags(settings)]  # web pages have no-break spaces
+    words = [*shlex.split(flags), *as_flags(settings)]
     for word in words:
         if (flag := word.split("=")[0].replace("_", "-")) in SET_ELSEWHERE:
             raise ValueError(f"leave out {flag}: that is up to {SET_ELSEWHERE[flag]}")

@@ -47,6 +47,7 @@ class Config(pydantic.BaseModel):
 class Result(pydantic.BaseModel, strict=True):
     steps: float
     seconds: float
+    updates: float | None = None
     eval_mean: float | None = None
     eval_cut: int = 0
 
@@ -103,6 +104,8 @@ class Record:
         self.evaluation, self.cut = result.eval_mean, result.eval_cut
         self.training = sum(last_ten) / len(last_ten) if (last_ten := self.episodes[-10:, 2].tolist()) else math.nan
         self.score = self.training if self.evaluation is None else self.evaluation
+        if result.updates == 0:  # its score is that of its first weights
+            self.score, self.left_out = math.nan, self.left_out or "made no update"
 
         config, first = read_config(self.folder), read_config(self.folder, "config.first.json")
         self.settings = config.settings.model_dump(exclude=INCIDENTAL) if config else {}

@@ -95,7 +95,7 @@ def test_the_normaliser_matches_the_statistics_of_all_it_saw():
         normalizer.observe(rows)
     expected = ((data - data.mean(0)) / data.std(0, correction=0)).nan_to_num()
     torch.testing.assert_close(normalizer(data), expected, rtol=1e-3, atol=1e-3)
-    assert normalizer(data + 1e6).unique().tolist() == [10]
+    assert normalizer(data + 1e6).unique(dim=0).tolist() == [[10, 10, 0]]
 
 
 def test_every_network_sees_normalised_observations(spy):

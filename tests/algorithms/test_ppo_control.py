@@ -28,7 +28,7 @@ def players(flags):
     args = ppo_control.parse_args(shlex.split(f"{flags} --num-envs 3 --num-steps 40 --num-minibatches 2"))
     envs = started(ppo_control, args, [1, 2, 3])
     agent = ppo_control.Agent(args, envs.obs_size, envs.actions, CPU)
-    return envs, agent, ppo_control.Rollout(args, envs.row_size, agent)
+    return envs, agent, ppo_control.Rollout(args, envs.row_size, agent, envs.dtype)
 
 
 def collect(envs, agent, rollout):
@@ -73,12 +73,15 @@ def test_twenty_control_updates_in_lockstep(kind):
 
 
 def test_statistics_and_advantages_of_three_rollouts_equal_the_peers():
+    """The values are those of the statistics that played, which a rollout moves only once it has been learnt from."""
     envs, agent, rollout = players(f"{orders()} --gamma 0.9")
     inputs, sums, discounted = RunningMeanStd(1e-12, (4,)), RunningMeanStd(1e-12), np.zeros(3)
     for _ in range(3):
         batch, t = collect(envs, agent, rollout), rollout.steps
         ended = t.terminated + t.truncated
         assert t.terminated.any() and t.truncated.any()
+        both = torch.tensor((np.stack([t.obs, t.next_obs]) - inputs.mean) / np.sqrt(inputs.var)).float().clamp(-10, 10)
+        agent.online.normalizer.observe(batch.obs)
         for step in range(40):
             inputs.update(t.obs[step].astype(float))
             discounted = 0.9 * discounted + t.reward[step]
@@ -88,7 +91,6 @@ def test_statistics_and_advantages_of_three_rollouts_equal_the_peers():
         np.testing.assert_allclose(agent.online.normalizer.variance, inputs.var, 1e-3)
         np.testing.assert_allclose(agent.returns.variance, sums.var, 1e-4)
 
-        both = torch.tensor((np.stack([t.obs, t.next_obs]) - inputs.mean) / np.sqrt(inputs.var + 1e-8)).float()
         value, next_value = agent.online.critic(both).detach()[..., 0]
         peer = RolloutBuffer(40, envs.actions, envs.actions, "cpu", 0.95, 0.9, 3)
         peer.rewards = t.reward / np.sqrt(sums.var) + 0.9 * t.truncated * next_value.numpy()
@@ -97,16 +99,20 @@ def test_statistics_and_advantages_of_three_rollouts_equal_the_peers():
         np.testing.assert_allclose(batch.advantage, peer.advantages.flatten(), atol=1e-3)
 
 
-def test_a_stored_log_probability_is_that_of_the_policy_that_acted():
-    envs, agent, rollout = players(orders())
-    collect(envs, agent, rollout)
-    agent.online.actor.output.weight.data *= 100
-    before = ppo_control.Agent(agent.args, envs.obs_size, envs.actions, CPU)
-    before.load_state_dict(agent.state_dict())
-    batch = collect(envs, agent, rollout)
-    expected = torch.distributions.Normal(before.act(batch.obs), 1).log_prob(batch.action).sum(1)
-    torch.testing.assert_close(batch.log_prob, expected)
-    assert not torch.allclose(agent.online(batch.obs, batch.action)[0], expected, atol=1e-3)
+def test_a_stored_log_probability_is_that_of_the_policy_that_acted(script, train, monkeypatch, spy):
+    act, means, updates = script.Agent.act, {}, spy(script.Agent, "update")
+
+    def noting(agent, obs, explore):
+        agent.online.head.log_std.data.zero_()
+        means[obs.sum().item()] = act(agent, obs)[0]
+        return act(agent, obs, explore)
+
+    monkeypatch.setattr(script.Agent, "act", noting)
+    train(f"{tiny(script)} {orders()} --learning-rate 0.1 --total-timesteps 16")
+    assert len(updates) == 4
+    for _, batch in updates:
+        mean = torch.stack([means[row.sum().item()] for row in batch.obs])
+        torch.testing.assert_close(batch.log_prob, torch.distributions.Normal(mean, 1).log_prob(batch.action).sum(1))
 
 
 def test_draws_follow_the_distributions():
@@ -135,9 +141,9 @@ def test_rewards_with_a_large_offset_stay_apart():
     assert np.unique(rollout.scaled_rewards(agent, steps)) == pytest.approx([4.95, 5.05])
 
 
-def test_a_number_too_large_to_square_is_named_and_spoils_no_statistic(script, train):
+def test_a_huge_outlier_is_named_and_spoils_no_statistic(script, train):
     with pytest.raises(script.UsageError, match=r"1.0e\+20 is too large"):
-        train(f"{counter(script, odd=[6, 1e20])} --run-dir run")
+        train(f"{counter(script, odd=[6, 1e20])} --total-timesteps 20 --run-dir run")
     assert checkpoint("run")["agent"]["returns"]["count"] == 4
 
 

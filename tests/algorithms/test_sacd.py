@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import sacd_rnn_pomdp as sacd
 import torch
-from helpers import CPU, checkpoint, column, counter, stacked, tiny
+from helpers import CPU, checkpoint, column, counter, stacked, tiny, without_memory
 from torch import tensor
 
 pytestmark = pytest.mark.scripts("sacd_rnn_pomdp")
@@ -115,7 +115,7 @@ def slow_losses(agent, episodes):
             target, action = float(after["reward"]), after["action"]
             if not after["terminated"]:
                 target += args.gamma * (value(next_pi, next_q).item() + args.td_lambda * correction)
-            correction = 0 if args.memory == "none" else target - old_q[:, action].min().item()
+            correction = target - old_q[:, action].min().item()
             entropy = -sum(p.item() * math.log(p.item()) for p in pi)
             critics = (q[0, action] - target) ** 2 + (q[1, action] - target) ** 2
             losses.append(torch.stack([critics, -value(pi, q), net.log_alpha * (entropy - 0.7 * math.log(3))]))
@@ -217,11 +217,20 @@ def test_the_value_scale_and_the_dueling_head_by_hand(episodes):
 def test_a_time_limit_is_not_death(script, train, spy, monkeypatch, memory, ending, expected):
     forward, losses = sacd.TwinCritic.forward, spy(sacd, "twin_loss")
     monkeypatch.setattr(sacd.TwinCritic, "forward", lambda self, features: 10 + 0 * forward(self, features))
-    train(f"{counter(script, length=1, ending=ending)} --memory {memory} --alpha 0 --gamma 0.9 --total-timesteps 4")
+    flags = counter(script, length=1, ending=ending)
+    train(f"{without_memory(flags) if memory == 'none' else flags} --alpha 0 --gamma 0.9 --total-timesteps 4")
     assert losses[0][1].flatten().tolist() == pytest.approx([expected] * 4)
 
 
-@pytest.mark.parametrize(("flags", "shape"), [("--memory none", (1, 256)), ("", (3, 32)), ("--batch-size 5", (3, 5))])
+@pytest.mark.parametrize(
+    ("flags", "shape"),
+    [
+        ("--memory none", (1, 256)),
+        ("--memory none --td-lambda 0.5", (3, 32)),
+        ("", (3, 32)),
+        ("--batch-size 5", (3, 5)),
+    ],
+)
 def test_the_default_batches(train, spy, flags, shape):
     updates = spy(sacd.Agent, "update")
     train(

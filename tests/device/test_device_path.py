@@ -256,7 +256,7 @@ def test_a_step_downloads_once_and_nothing_waits_between_learning_and_the_enviro
         monkeypatch.setattr(owner, name, lambda *x, **y: card.transfers.append(note) or method(*x, **y))
 
     noted(script.Run, "record_update", "learnt")
-    noted(script.Environments, "step" if hasattr(script.Environments, "step") else "recv", "stepping")
+    noted(script.Environments, "recv" if hasattr(script.Environments, "recv") else "step", "stepping")
     noted(script.Run, "record_step", "|")
     train(f"{flags(script, variant)} --cuda-graphs --log-frequency 1000" + " --num-steps 99" * (not off_policy(script)))
     steps = " ".join(card.transfers).split("|")[1:-1]

@@ -292,7 +292,7 @@ def test_ram_observations_are_the_consoles_bytes(script, env_id):
 
 def test_ram_is_scaled_once(script, train, spy):
     raw, linears = spy(script.Body, "forward"), spy(torch.nn.Linear, "forward")
-    assert train(f"{tiny_atari(script)} --obs-type ram --total-timesteps 4 --run-dir run")["updates"] == 1
+    assert train(f"{small(script)} --hidden-sizes 8 --obs-type ram --total-timesteps 4 --run-dir run")["updates"] == 1
     inputs = [x for layer, x in linears if layer.in_features == 4 * 128]
     assert raw and all(torch.allclose(255 * x, obs.flatten(1).float()) for x, (_, obs) in zip(inputs, raw, strict=True))
     assert max(x.max() for x in inputs) == 1

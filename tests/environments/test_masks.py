@@ -33,6 +33,17 @@ def test_no_move_is_illegal(script, train, interrupted, kwargs):
     assert not env.todo.any()
 
 
+def test_a_mask_in_the_observation_is_obeyed(script, train):
+    flags = f"{tiny(script)} --env-id hard_tasks:MaskInObservation-v0 --total-timesteps 60 --eval-episodes 3"
+    train(flags + " --run-dir run" + " --learning-starts 30" * hasattr(script.Args, "learning_starts"))
+    policy, env = script.load_policy("run"), script.gym.make("MaskInObservation-v0")
+    for seed in range(20):
+        obs = env.reset(seed=seed)[0]
+        assert obs["action_mask"][policy(obs)] and policy(obs, [0, 0, 1, 0]) == 2
+    with pytest.raises(AssertionError, match="forbidden"):
+        train(f"{flags} --no-action-masks")
+
+
 def logged(name):
     with open("run/progress.csv") as file:
         return column("run", "progress", name) if name in file.readline().split(",") else []

@@ -105,9 +105,12 @@ def test_the_part_of_minigrid_that_cannot_be_flattened_is_named(script, train):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize(("game", "flags"), [("Backgammon", "--capture-video"), ("VideoCheckers", "--obs-type ram")])
-def test_a_game_without_a_no_op_plays_on_the_sb3_back_end(script, train, game, flags):
-    flags += f""" --env-id ALE/{game}-v5 --env-backend sb3 --env-kwargs '{{"max_num_frames_per_episode": 40}}'"""
+@pytest.mark.parametrize(
+    ("game", "flags"),
+    [("Backgammon", "--capture-video --env-backend sb3"), ("VideoCheckers", "--obs-type ram --convs")],
+)
+def test_a_game_without_a_no_op_plays_outside_the_native_emulator(script, train, game, flags):
+    flags += f""" --env-id ALE/{game}-v5 --env-kwargs '{{"max_num_frames_per_episode": 40}}'"""
     assert train(f"{tiny_atari(script)} {flags} --total-timesteps 8 --eval-episodes 1")["eval_returns"] == [0]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import sacd_rnn_pomdp as sacd
 import torch
-from helpers import column, tiny
+from helpers import column, tiny, without_memory
 
 pytestmark = pytest.mark.scripts("sacd_rnn_pomdp")
 
@@ -70,7 +70,8 @@ def test_a_partial_view_keeps_the_right_numbers(env_id, whole, kept, limit):
 @pytest.mark.parametrize("flags", ["", "--memory none", "--preset fast"])
 def test_each_part_of_a_nested_observation_keeps_its_dtype(script, train, spy, flags):
     adds = spy(sacd.SequenceReplay, "add")
-    train(f"{tiny(script)} --env-id toy_envs:Nested-v0 --total-timesteps 40 --eval-episodes 1 {flags}")
+    flags = without_memory(tiny(script)) if "none" in flags else f"{tiny(script)} {flags}"
+    train(f"{flags} --env-id toy_envs:Nested-v0 --total-timesteps 40 --eval-episodes 1")
     data = {name.removeprefix("observation."): x[0, :50] for name, x in adds[0][0].data.items()}
     expected = {
         "camera": torch.uint8,

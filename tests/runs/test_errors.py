@@ -142,7 +142,7 @@ def test_a_wrong_flag_of_the_algorithm(script, refused):
 
 
 def test_a_video_of_a_task_that_cannot_be_drawn(script, refused):
-    refused(f"{counter(script)} --capture-video", "a task that renders")
+    refused(f"{counter(script)} --capture-video --eval-episodes 1", "a task that renders")
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_a_video_of_a_task_that_cannot_be_drawn(script, refused):
 )
 def test_a_missing_extra(script, refused, monkeypatch, flag, module):
     monkeypatch.setitem(sys.modules, module, None)
-    refused(f"{tiny(script)} {flag}", module.split("_")[-1])
+    refused(f"{tiny(script)} {flag} --eval-episodes 1", module.split("_")[-1])
 
 
 @pytest.mark.scripts("ppo_atari")

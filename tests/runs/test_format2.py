@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from hard_tasks import MaskInObservation
 from helpers import CPU, SCRIPTS, checkpoint, column, main_loss, table
 
 ARCHIVE = Path(__file__).parent / "format2/runs.zip"
@@ -25,7 +26,7 @@ def test_every_script_is_among_the_runs():
     assert {unpack(name)[0].__name__ for name in NAMES} == set(SCRIPTS)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if "masks" not in name])
 def test_a_run_evaluates_to_the_same_scores_and_resumes(name):
     script, expected = unpack(name)
     returns = script.train(script.parse_args(["--evaluate", name]))["eval_returns"]
@@ -37,9 +38,38 @@ def test_a_run_evaluates_to_the_same_scores_and_resumes(name):
     assert Path(name, "episodes.csv").read_text().startswith(episodes)
     assert column(name, "progress", "step") == column(".", name, "step")
     assert column(name, "progress", "act_share")[: len(before)] == [row["act_share"] for row in before]
-    if "extended" not in name and name != "sacd":  # with the same buffer, moments and draws, it goes on as it did then
-        for key in ("updates", main_loss(script)):
-            assert column(name, "progress", key) == pytest.approx(column(".", name, key), rel=1e-3, nan_ok=True)
+    if (
+        "extended" not in name and "sacd" not in name
+    ):  # with the same buffer, moments and draws, it goes on as it did then
+        near = 0.02 if "reading" in name else 1e-3  # the 1e-8 in its variance now fades
+        near = 0.3 if "control" in name else near  # its statistics now move after a rollout's updates
+        for key, rel in {"updates": 0, main_loss(script): near}.items():
+            assert column(name, "progress", key) == pytest.approx(column(".", name, key), rel=rel, nan_ok=True)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "masks" in name])
+def test_a_mask_in_the_observation_is_now_obeyed_and_the_stored_rows_allow_everything(name, spy):
+    script, _ = unpack(name)
+    steps, updates = spy(MaskInObservation, "step"), spy(script.Agent, "update")
+    script.train(script.parse_args(["--resume", name]))
+    assert (
+        steps and updates and script.train(script.parse_args(["--evaluate", name, "--env-kwargs", '{"strict": true}']))
+    )
+    batches = [batch for _, batch, *_ in updates]
+    masks = torch.cat([x.rows["legal"].flatten(0, 1) if "sacd" in name else x.obs.flatten(1)[:, -4:] for x in batches])
+    assert set(masks.sum(1).tolist()) == {2, 4}
+
+
+def test_a_run_without_memory_goes_on_without_the_lambda_that_it_never_used():
+    script, _ = unpack("sacd_no_memory")
+    assert script.parse_args(["--resume", "sacd_no_memory"]).td_lambda == 0
+
+
+def test_a_rounded_constant_stays_near_zero_after_a_resume():
+    script, _ = unpack("control_reading")
+    script.train(script.parse_args(["--resume", "control_reading"]))
+    policy = script.load_policy("control_reading")
+    assert policy.agent.online.normalizer(torch.tensor([0, 10000.1], dtype=torch.float64))[1].abs() < 1e-6
 
 
 @pytest.mark.parametrize("name", ["ppo_extended", "control_extended"])

@@ -105,7 +105,7 @@ def test_evaluation_knows_an_upgraded_runs_bounds_and_longest_episode(monkeypatc
     assert len(run(script, flags)["eval_returns"]) == 1
     pendulum = importlib.import_module("gymnasium.envs.classic_control.pendulum").PendulumEnv
     monkeypatch.setattr(pendulum, "max_torque", property(lambda _: 3.0, lambda *_: None), raising=False)
-    with pytest.raises(script.UsageError, match=r"the actions from Box.-2.0, 2.0.* to Box.-3.0"):
+    with pytest.raises(script.UsageError, match=r"the actions changed from Box.-2.0, 2.0.* to Box.-3.0"):
         run(script, flags)
 
 

@@ -51,7 +51,7 @@ def test_the_files_of_a_run(script, train, spy):
     flags = f"{counter(script)} --num-envs 2 --total-timesteps 40 --log-frequency 16 --eval-episodes 2 --run-dir run"
     result, loss = train(flags if off_policy(script) else f"{flags} --num-steps 2"), main_loss(script)
     assert json.loads(Path("run/result.json").read_text()) == result
-    scores = {"eval_returns": [3, 3], "eval_mean": 3, "eval_cut": 0}
+    scores = {"eval_returns": [3, 3], "eval_mean": 3, "eval_cut": 0, "train_mean": 3}
     assert result == {"steps": 40, "updates": 10, "seconds": result["seconds"]} | scores
     config = json.loads(Path("run/config.json").read_text())
     assert (config["settings"]["num_envs"], config["versions"]["torch"]) == (2, torch.__version__)

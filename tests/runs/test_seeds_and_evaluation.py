@@ -112,11 +112,11 @@ def test_evaluates_kwargs_add_to_the_saved_ones(script, train):
 
 def test_evaluate_refuses_kwargs_that_change_a_space_or_its_bounds(script, train):
     train(f"{odd(script, 'Base')} --total-timesteps 4 --run-dir run")
-    with pytest.raises(script.UsageError, match=r"the observations from Box\(-1.0, 1.0.* to Box\(-2.0, 2.0"):
+    with pytest.raises(script.UsageError, match=r"the observations changed from Box\(-1.0, 1.0.* to Box\(-2.0, 2.0"):
         train("""--evaluate run --env-kwargs '{"reach": 2}'""")
     train(f"{counter(script)} --total-timesteps 4 --run-dir counter")
-    with pytest.raises(script.UsageError, match="changes the obs"):
+    with pytest.raises(script.UsageError, match="the observations changed"):
         train("""--evaluate counter --env-kwargs '{"size": 3}'""")
     other = '{"bounds": [[-1], [5]]}' if is_ddpg(script) else '{"first_action": 1}'
-    with pytest.raises(script.UsageError, match="changes the actions"):
+    with pytest.raises(script.UsageError, match="the actions changed"):
         train(f"--evaluate counter --env-kwargs '{other}'")

@@ -22,7 +22,10 @@ BREAKOUT = "--env-id BreakoutNoFrameskip-v4"
 def test_every_script_has_the_same_form():
     scripts = [importlib.import_module(name) for name in SCRIPTS]
     forms = [[x.load_policy, x.Policy.__call__, x.Policy.reset] for x in scripts]
-    assert len({str([inspect.signature(function) for function in form]) for form in forms}) == 1
+    names = {
+        tuple(name for f in form for name in inspect.signature(f).parameters if name != "sample") for form in forms
+    }
+    assert len(names) == 1
 
 
 def test_a_policy_makes_evaluations_moves(script, train, spy, monkeypatch):
@@ -73,6 +76,19 @@ def test_an_atari_policy_takes_the_stack_of_frames(script, train, spy):
             policy(wrong)
 
 
+@pytest.mark.scripts("dqn_atari", "ppo_atari", "speedrun_atari")
+def test_the_guides_atari_game_is_the_one_that_evaluation_plays(script, train, spy):
+    """On sticky Pong, whose grey differs between the back ends. The frames must be equal, and so the score."""
+    flags = """--env-id ALE/Pong-v5 --env-kwargs '{"max_num_frames_per_episode": 1200}' --total-timesteps 8"""
+    train(f"{tiny_atari(script)} {flags} --run-dir runs/pong")
+    acts = spy(script.Agent, "act")
+    likeliest = "--no-eval-sample" if script.__name__ == "ppo_atari" else "--eval-epsilon 0"
+    (score,) = train(f"--evaluate runs/pong --eval-episodes 1 {likeliest}")["eval_returns"]
+    exec(BLOCKS[2].replace("algos.qrdqn_atari", script.__name__), names := {})
+    evaluated, played = torch.cat([obs for _, obs in acts]).chunk(2)
+    assert names["score"] == score < 0 and torch.equal(evaluated, played)
+
+
 @pytest.mark.scripts("ppo_control")
 def test_the_guide_trains_plays_and_exports_the_trader(script, train, monkeypatch, capsys):
     (command,) = re.findall(r"python algos/ppo_control.py (.*runs/trader)\n", GUIDE)
@@ -115,7 +131,7 @@ def weights(folder):
 
 
 def test_a_new_run_starts_from_anothers_weights_and_statistics(script, train, capsys):
-    flags = f"{counter(script)} --total-timesteps 20" + " --normalize-obs" * is_ddpg(script)
+    flags = f"{counter(script, count_episodes=False)} --total-timesteps 20" + " --normalize-obs" * is_ddpg(script)
     train(f"{flags} --run-dir old")
     train(f"{flags} --run-dir new --init-from old --seed 2 --gamma 0.5 --total-timesteps 1")
     old, new = weights("old"), weights("new")
@@ -167,7 +183,8 @@ def test_a_wrong_source_is_refused_before_a_folder_is_made(script, train, interr
 def test_the_best_agent_is_kept_across_a_hard_kill_and_opens_everywhere(script, train, monkeypatch):
     scores, evaluate = iter([-5, -9, -2, -7, -4, -3, -6, 1]), script.evaluate
     monkeypatch.setattr(script, "evaluate", lambda *x: evaluate(*x) | {"eval_mean": next(scores)})
-    train(f"{counter(script)} --total-timesteps 8 --eval-frequency 8 --eval-episodes 1 --run-dir run")
+    flags = counter(script, count_episodes=False)
+    train(f"{flags} --total-timesteps 8 --eval-frequency 8 --eval-episodes 1 --run-dir run")
     shutil.copy("run/checkpoint.pt", "early.pt")
     train("--resume run --total-timesteps 24")
     shutil.copy("early.pt", "run/checkpoint.pt")  # as if killed before a later one
@@ -175,7 +192,7 @@ def test_the_best_agent_is_kept_across_a_hard_kill_and_opens_everywhere(script, 
     best = torch.load("run/best.pt")
     assert (best["counters"]["step"], best["eval_mean"]) == (16, -2) and column("run", "evaluations", "step") == [8, 16]
     assert train("--evaluate run/best.pt")["steps"] == 16
-    train(f"{counter(script)} --total-timesteps 1 --init-from run/best.pt --run-dir new")
+    train(f"{flags} --total-timesteps 1 --init-from run/best.pt --run-dir new")
     for found in (checkpoint("new")["agent"]["online"], script.load_policy("run/best.pt").agent.online.state_dict()):
         torch.testing.assert_close(found, best["agent"]["online"], rtol=0, atol=0)
     assert not Path("new/best.pt").exists()

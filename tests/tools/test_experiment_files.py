@@ -1,10 +1,13 @@
 """An experiment's file becomes the right runs, or one line that names its mistake before anything starts."""
 
+import json
+import re
 import shutil
 import sys
 from pathlib import Path
 
 import control_tasks
+import optuna
 import pytest
 import sweep
 import tune
@@ -48,6 +51,41 @@ def test_a_file_saved_on_windows_with_a_copied_script(encoding):
     assert " ".join(run.flags) == "--env-id CartPole-v1 --gamma 0.5 --dueling --seed 1"
 
 
+SEARCH = """script = "dqn_atari"
+task = "CartPole-v1"
+flags = "--preset classic --gamma 0.5"
+[space]
+"n-step" = [1, 2]
+precision = ["fp32"]
+"""
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace(" ", "\xa0"),
+        lambda text: re.sub(r'(\w)"', '\\1\xa0"', text),
+        lambda text: re.sub(r"(\w) ", "\\1\u200b\u202f", text),
+        lambda text: text.replace("\n", "\r"),
+    ],
+    ids=["no-break spaces", "one after each name", "invisible marks", "old Mac line ends"],
+)
+def test_a_pasted_file_reads_as_it_looks(save):
+    def flags(path):
+        trial = optuna.trial.FixedTrial({"n-step": "2", "precision": json.dumps(search(path).space["precision"][0])})
+        return search(path).script, tune.suggest(search(path), trial)
+
+    def search(path):
+        return experiment.read(Path(path), tune.Search)
+
+    sweep_text = RUNS + 'name = "mine"\nflags = "--gamma 0.5"\ngrid = { "precision" = ["fp32"] }\n'
+    for name, text in {"search": SEARCH, "sweep": sweep_text}.items():
+        Path(f"{name}.toml").write_text(text)
+        Path(f"pasted_{name}.toml").write_text(save(text), "utf-8")
+    assert flags("pasted_search.toml") == flags("search.toml")
+    assert planned(Path("pasted_sweep.toml")) == planned(Path("sweep.toml"))
+
+
 @pytest.mark.parametrize("environments", ["", "def Environments(args, protocol, seeds): 1 / 0"])
 def test_a_copy_that_makes_its_environments_otherwise_has_only_its_flags_checked(environments):
     source = f"def parse_args(argv): assert '--wrong' not in argv\n{environments}\nif __name__ == '__main__': 1 / 0\n"
@@ -83,10 +121,12 @@ def test_a_copy_that_makes_its_environments_otherwise_has_only_its_flags_checked
         (RUNS + "grid = {gamma = [0.9, 1.1]}", "refuses these flags: .*--gamma 1.1"),
         (RUNS + "grid = {gamma = 0.9}", "grid gamma: .*list"),
         ("# café\n" + RUNS, "save it as UTF-8"),
+        (RUNS + "name = \u201cmine\u201d", "line 4.*quotation marks must be straight"),
+        (RUNS + "flags = '--priority-beta 1'", "--priority-beta has no effect without --prioritized"),
     ],
 )
 def test_a_mistake_is_reported_before_anything_starts(text, message):
-    Path("x.toml").write_text(text, "cp1252")
+    Path("x.toml").write_text(text, "cp1252" if "é" in text else "utf-8")
     with pytest.raises(SystemExit, match=f"^error: .*{message}.*$"):
         sweep.sweep(Path("x.toml"), Path("out"))
     assert not Path("out").exists() and not Path("runs").exists()

@@ -128,7 +128,7 @@ def follow(words):
                     server.kill()
         case ["make", "pong", *_]:
             before = list(Path("runs").glob("**/result.json"))
-            more = [f"BIN={BIN}", f"ARGS+={TINY} {shlex.join(SHORT_GAMES.split())}"]
+            more = [f"BIN={BIN}", f"ARGS+={TINY} --learning-starts 16 {shlex.join(SHORT_GAMES.split())}"]
             subprocess.run([*words, "-f", ROOT / "Makefile", "-o", ".venv/requirements.installed", *more], check=True)
             assert len(list(Path("runs").glob("**/result.json"))) == len(before) + 1
         case _:  # the first is this suite, and test_make_gpu.py runs the second

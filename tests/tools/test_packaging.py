@@ -103,14 +103,15 @@ def but(*names):
 DQNS, PPOS, CONTROL = ["dqn_atari", "qrdqn_atari"], ["ppo_atari", "ppo_control"], ["ddpg_continuous", "ppo_control"]
 SHARED = [  # scripts, and the definitions that they keep word for word
     (SCRIPTS, "UsageError atomic load number buffer_device env_seeds main FORMAT SOURCE Size Count Share Json Free"),
-    (SCRIPTS, "graphed parts_of networks_of evaluate_saved"),
-    (SCRIPTS, "open_folder note_signal stop_if_signalled finished record_update judge log write rewrite"),
+    (SCRIPTS, "graphed parts_of networks_of evaluate_saved summary as_text"),
+    (SCRIPTS, "open_folder note_signal stop_if_signalled finished record_update judge keep_if_best log write rewrite"),
     (SCRIPTS, "check_finite checkpoint"),  # the rest of `Run` knows of torchrun in PPO
-    (but("ppo_control"), "load_agent"),
+    (but(*CONTROL), "load_agent"),
+    (CONTROL, "Normalizer row_dtype floored refit"),
     (but(*PPOS), "Run"),
     (PPOS, "Run join_processes joined average learn learning_rate_at clipped_policy_loss value_loss"),
     (but("speedrun_atari", "sacd_rnn_pomdp"), "conform"),
-    (but("speedrun_atari", "ddpg_continuous"), "Checked"),
+    (but("speedrun_atari", "ddpg_continuous"), "Checked mask_in"),
     (but("speedrun_atari", *CONTROL), "legal_actions"),
     ([*DQNS, "ppo_atari", "speedrun_atari"], "Transition of_action"),
     ([*DQNS, "ppo_atari"], "Environments make_env atari_rules native_options make_agent"),

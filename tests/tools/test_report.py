@@ -58,6 +58,18 @@ def test_the_table_has_the_mean_and_deviation_beside_the_published_score():
     assert len(np.unique(imageio.imread("out/CartPole-v1.png").reshape(-1, 4), axis=0)) > 100
 
 
+def test_a_run_without_an_update_is_left_out_by_name(no_plots, capsys):
+    for seed, updates in {1: 7, 2: 0}.items():
+        write_run(f"runs/seed{seed}", [1], 100 * seed, seed=seed)
+        result = Path(f"runs/seed{seed}/result.json")
+        result.write_text(json.dumps(json.loads(result.read_text()) | {"updates": updates}))
+    assert "| CartPole-v1 | 100.0 (1) |" in text() and "- seed2: made no update" in text()
+    assert "seed2: made no update" in capsys.readouterr().out and csv_rows()[1]["status"] == "left out: made no update"
+    assert math.isnan(run_folders.Record("", "", 0, Path("runs/seed2")).score)  # so no search counts it
+    shutil.rmtree("runs/seed1")
+    assert "0 of 0 runs have finished. The figures leave out 1 more." in text()
+
+
 def test_unfinished_runs_are_marked_and_never_dropped(no_plots):
     write_run("runs/a/1", [1, 2], 30)
     write_run("runs/a/2", [10, 30], seed=2)

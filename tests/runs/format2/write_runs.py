@@ -35,6 +35,18 @@ RUNS = {  # each stops at step 80 of 120. Those that are `extended` had finished
     "ddpg": ("ddpg_continuous", f"--preset fast {REPLAY} --hidden-sizes 8"),
     "sacd": ("sacd_rnn_pomdp", f"{SAC} --window 5 --burn-in 3"),
 }
+MASKS = """--env-id hard_tasks:MaskInObservation-v0 --env-kwargs '{"strict": false}' --hidden-sizes 8 --num-envs 2"""
+READING = """--preset fast --env-id hard_tasks:Reading-v0 --hidden-sizes 8 --env-kwargs '{"continuous": true,
+    "spread": 1e-4, "setting": 10000.1}'"""
+RUNS |= {  # what that release rounded, or left unused
+    "control_reading": ("ppo_control", f"{READING} --num-envs 2 --num-steps 12"),
+    "ddpg_reading": ("ddpg_continuous", f"{READING} {REPLAY}"),
+    "sacd_no_memory": ("sacd_rnn_pomdp", f"{SAC} --memory none --td-lambda 0.8"),
+    "dqn_masks": ("dqn_atari", f"--preset classic {MASKS} {DQN} --gradient-steps 1"),
+    "ppo_masks": ("ppo_atari", f"--preset classic {MASKS} --num-steps 12 --update-epochs 2"),
+    "control_masks": ("ppo_control", f"--preset fast {MASKS} --num-steps 12"),
+    "sacd_masks": ("sacd_rnn_pomdp", f"{SAC} {MASKS} --window 5 --burn-in 3"),
+}
 
 
 def write(name, script, flags):
@@ -69,7 +81,7 @@ def write(name, script, flags):
 
 
 if __name__ == "__main__":
-    sys.path.insert(0, str(Path(sys.argv[1], "algos").resolve()))
+    sys.path[:0] = str(Path(sys.argv[1], "algos").resolve()), str(Path(__file__).resolve().parents[2])
     archive = Path(__file__).resolve().with_name("runs")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
