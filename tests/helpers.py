@@ -1,14 +1,18 @@
 """What the tests share: short command lines, and readers of a run's output."""
 
+import contextlib
 import csv
 import hashlib
+import io
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -129,6 +133,18 @@ def start_tool(name, flags):
     command = [sys.executable, ROOT / "benchmark_scripts" / f"{name}.py", *flags.split()]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "process_group": 0}
     return subprocess.Popen(command, **options)
+
+
+def run_main(program, *flags):
+    with mock.patch.object(sys, "argv", [str(program), *flags]):
+        runpy.run_path(str(program), run_name="__main__")
+
+
+def run_here(program, flags, *more):
+    """Stands in for `toolkit.machine.run`, without a process."""
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        run_main(program, *flags.split(), *more)
+    return json.loads(out.getvalue().splitlines()[-1]) | {"peak_gib": 0}
 
 
 def replay_buffer(script, size, num_envs, obs_shape, dtype=torch.float32, device=CPU):

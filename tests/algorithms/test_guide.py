@@ -58,6 +58,13 @@ def test_the_guide_makes_an_iqn_that_learns_and_logs_its_new_number():
     assert script.QuantileNetwork(script.Args(dueling=True), frames.shape[1:], 6)(frames).shape == (3, 6, 32)
 
 
+def test_the_guide_shapes_the_reward_that_is_learnt_from_and_reports_the_true_score():
+    _, result = follow_recipe("Shaping")
+    assert column("run", "episodes", "return") == [-length for length in column("run", "episodes", "length")]
+    assert all(score == round(score) for score in result["eval_returns"])
+    assert result["eval_mean"] > -170  # an agent that never arrives gets -200
+
+
 def own_environment_commands(block):
     """Runs the `cp` of the guide to one's own environment, and returns the words of each command in a block."""
     blocks = re.findall(r"```sh\n(.*?)\n```", (ROOT / "docs/your-own-environment.md").read_text(), re.DOTALL)

@@ -117,8 +117,11 @@ def test_twenty_ppo_updates_in_lockstep(script, task):
     assert_same_move(agent, peer.policy, start)
 
 
-@pytest.mark.atari
-@pytest.mark.parametrize("preset", ["reference", "fast"])
+@pytest.mark.parametrize(  # the three share the only part that runs in bf16
+    ("script", "preset"),
+    [("qrdqn_atari", "reference"), ("dqn_atari", "fast"), ("ppo_atari", "fast")],
+    indirect=["script"],
+)
 def test_bf16_gradients_stay_close_to_fp32(script, preset):
     exact, (batch,) = real_batches(script, f"--preset {preset}", 1, steps=30)
     for module in (*exact.online.modules(), *getattr(exact, "target", exact.online).modules()):

@@ -14,7 +14,7 @@ import learning
 import pytest
 import speed
 import torch
-from helpers import ROOT, checkpoint
+from helpers import ROOT, checkpoint, run_here
 
 
 def make(*words):
@@ -27,8 +27,14 @@ def make(*words):
     return done.stdout
 
 
-def test_the_rehearsal_writes_every_result_and_its_runs_go_on(tmp_path):
-    make("gpu", "DEVICE=cpu", f"RESULTS={tmp_path}")
+def test_the_rehearsal_writes_every_result_and_its_runs_go_on(tmp_path, monkeypatch):
+    """A process takes seconds to start, so all but one script and its peer are timed in this one."""
+    make("gpu", "DEVICE=cpu", f"RESULTS={tmp_path}", "SPEED_SIZE=--steps 32 --rounds 1 --algorithms control")
+    monkeypatch.setattr(speed, "run", run_here)
+    monkeypatch.setattr(speed, "CORES", 1)
+    command = shlex.split(make("gpu-speed", "DEVICE=cpu", "--dry-run", "--silent", "RESULTS=."))
+    others = [name for name in get_args(speed.Algorithm) if name != "control"]
+    speed.tyro.cli(speed.throughput, args=[*command[3:], "--algorithms", *others])
     for name, least in {"gpu_tests": 60, "gpu_compiled": 6}.items():
         rows = speed.read_rows(Path(f"{name}.csv"))
         assert len(rows) >= least and {(row["outcome"], row["hardware"]) for row in rows} == {("passed", "no GPU")}

@@ -70,7 +70,7 @@ def test_actions_need_not_start_at_zero(script, train, spy):
     assert {action for _, batch in updates for action in batch.action.tolist()} == {0, 1}
 
 
-@pytest.mark.scripts("dqn_atari", "qrdqn_atari", "ppo_atari", "sacd_rnn_pomdp")
+@pytest.mark.scripts("dqn_atari", "ppo_atari", "sacd_rnn_pomdp")  # QR-DQN has DQN's `Flat` and `Encoder`
 def test_dict_observations_are_flattened(script, train):
     flags = "--env-id toy_envs:Cue-v0 --total-timesteps 1200 --learning-rate 0.02 --eval-episodes 30"
     flags += " --batch-size 16 --hidden-sizes 32 --learning-rate 0.005" * hasattr(script.Args, "memory")

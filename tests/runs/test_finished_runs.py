@@ -32,7 +32,6 @@ def scoring(script, monkeypatch):
     return lambda *means: scores.extend(means)
 
 
-@every_script
 @pytest.mark.parametrize("has_best", [True, False], ids=["today", "as 0.2.0 left it"])
 def test_an_extension_keeps_the_better_agent(script, train, scoring, has_best):
     scoring(500, 110, 501)

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    REFERENCES,
     checkpoint,
     column,
     counter,
@@ -136,9 +135,14 @@ def wait_for_step(process, step):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize(  # the handlers are the same text in all, and `interrupted` tests each one's loop
+@pytest.mark.parametrize(  # `Run` has two texts; `interrupted` and `killed` test each script's loop
     ("script", "number"),
-    [*((name, signal.SIGKILL) for name in REFERENCES), ("dqn_atari", signal.SIGTERM), ("ppo_atari", signal.SIGINT)],
+    [
+        ("dqn_atari", signal.SIGKILL),
+        ("ppo_control", signal.SIGKILL),
+        ("sacd_rnn_pomdp", signal.SIGTERM),
+        ("ppo_atari", signal.SIGINT),
+    ],
     indirect=["script"],
     ids=lambda x: getattr(x, "name", x),
 )

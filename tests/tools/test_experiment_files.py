@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import control_tasks
+import hard_tasks
 import optuna
 import pytest
 import sweep
@@ -136,7 +137,8 @@ def test_a_mistake_is_reported_before_anything_starts(text, message):
 def test_the_scripts_accept_each_shipped_experiment(path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)  # some name a task by its path from the top of a clone
     # A second import, by that path, would register other classes over those that the tests watch.
-    monkeypatch.setitem(sys.modules, "tests.control_tasks", control_tasks)
+    for module in (control_tasks, hard_tasks):
+        monkeypatch.setitem(sys.modules, f"tests.{module.__name__}", module)
     assert planned(path)
 
 

@@ -2,10 +2,7 @@
 
 import contextlib
 import importlib
-import io
-import json
 import re
-import runpy
 import shlex
 import subprocess
 import sys
@@ -17,9 +14,10 @@ from unittest import mock
 
 import control_tasks
 import ddpg_continuous
+import hard_tasks
 import pytest
 import tune
-from helpers import ROOT, SCRIPTS
+from helpers import ROOT, SCRIPTS, run_here, run_main
 from toolkit import experiment, job, machine, workers
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -64,11 +62,6 @@ def train_briefly(program, *flags):
     assert args.evaluate or result["updates"] > 0
 
 
-def run_main(program, *flags):
-    with mock.patch.object(sys, "argv", [program, *flags]):
-        runpy.run_path(str(program), run_name="__main__")
-
-
 @pytest.fixture
 def in_one_process(monkeypatch):
     """What the tools would start as processes runs here, for one seed, task and trial of each entry."""
@@ -82,10 +75,8 @@ def in_one_process(monkeypatch):
         return table.model_copy(update={name: 1 for name in ("cores", "trials") if hasattr(table, name)})
 
     def run(program, flags, *more):
-        with contextlib.redirect_stdout(io.StringIO()) as out:
-            narrow = "--convs 4 8 4 --hidden-sizes 8" * ("dqn" in program.name)
-            run_main(program, *narrow.split(), *flags.split(), *more)
-        return json.loads(out.getvalue().splitlines()[-1]) | {"peak_gib": 0}
+        narrow = "--convs 4 8 4 --hidden-sizes 8" * ("dqn" in program.name and "--evaluate" not in flags)
+        return run_here(program, f"{narrow} {flags}", *more)
 
     monkeypatch.setattr(experiment, "read", read_less)
     monkeypatch.setattr(job.Job, "start", lambda x, **_: train_briefly(x.script, *x.flags, f"--run-dir={x.folder}"))
@@ -93,7 +84,8 @@ def in_one_process(monkeypatch):
     monkeypatch.setattr(machine, "run", run)
     monkeypatch.setattr(machine, "CORES", 1)
     monkeypatch.delitem(sys.modules, "sweep", raising=False)  # so that ablate.py imports it with these
-    monkeypatch.setitem(sys.modules, "tests.control_tasks", control_tasks)  # or its tasks are registered twice
+    for module in (control_tasks, hard_tasks):  # or their tasks are registered twice
+        monkeypatch.setitem(sys.modules, f"tests.{module.__name__}", module)
     for name in ("MAKEFLAGS", "ARGS"):  # those of `make test`
         monkeypatch.delenv(name, raising=False)
     for folder in (ROOT, ROOT / "tests/device"):

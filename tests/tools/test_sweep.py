@@ -21,12 +21,15 @@ def experiment(text, seeds="[1]", script=STAND_IN):
     return Path("x.toml")
 
 
-def test_the_smoke_experiment_trains_every_script_and_is_reported():
-    sweep.sweep(ROOT / "benchmark_scripts/experiments/smoke.toml", Path("out"))
-    updates = {path.parts[1]: read_result(path)["updates"] for path in Path("out").glob("*/*/seed1")}
-    assert sorted(updates) == SCRIPTS and min(updates.values()) > 0
+def test_the_smoke_experiment_lists_every_script_and_real_runs_are_reported(monkeypatch):
+    """A process takes seconds to start, so two run here. test_manual.py trains them all."""
+    file = ROOT / "benchmark_scripts/experiments/smoke.toml"
+    planned = list(sweep.plan(sweep.read(file, sweep.Experiment), file))
+    assert sorted(run.name for run in planned) == SCRIPTS
+    monkeypatch.setattr(sweep, "plan", lambda *_: [run for run in planned if run.name.startswith("ppo")])
+    sweep.sweep(file, Path("out"))
     report.report(Path("out"), Path("report"))
-    assert "7 of 7 runs have finished" in Path("report/report.md").read_text()
+    assert "2 of 2 runs have finished.\n" in Path("report/report.md").read_text()
 
 
 def test_a_failed_run_is_named_and_the_others_go_on_and_are_not_run_twice(capsys):
