@@ -297,7 +297,9 @@ class Normalizer(nn.Module):
         self.mean.lerp_(mean, share)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) * self.variance.rsqrt().where(self.variance > 0, 0)).clamp(-10, 10).float()
+        floor = 1e-8 if self.mean.dtype == torch.float32 else 0  # on a Mac's GPU, and in release 0.2.0's runs
+        scale = (self.variance + floor).rsqrt().where(self.variance > 0, 0)
+        return ((x.to(scale.dtype) - self.mean) * scale).clamp(-10, 10).float()
 
 
 # ---- Buffer ----
@@ -714,8 +716,9 @@ class Run(ExitStack):
         return scores
 
     def keep_if_best(self, score: float | None) -> None:
-        if score is not None and (not (best := self.dir / "best.pt").exists() or score >= load(best)["eval_mean"]):
-            self.checkpoint(best.name, eval_mean=score)
+        best = load(path) if (path := self.dir / "best.pt").exists() else None
+        if score is not None and (not best or (score, self.step) > (best["eval_mean"], best["counters"]["step"])):
+            self.checkpoint(path.name, eval_mean=score)
 
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
@@ -815,18 +818,13 @@ def load_agent(envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
         if (old := saved["spaces"].get(name)) and (new := as_text(space)) != old != str(space):
             i = max(0, len(os.path.commonprefix([old, new])) - 150)  # noqa: RUF071  (a space can fill pages)
             raise UsageError(f"the {name} changed from {old[i:]:.300} to {new[i:]:.300}; undo that, or use --init-from")
-    if "wrapped actions" not in saved["spaces"] and (state := saved["agent"]["normalizer"]):
-        state["variance"] = floored(state["variance"], state["mean"])
+    if any(x.dtype == torch.float32 for x in saved["agent"].get("normalizer", {}).values()):
+        agent.normalizer.float()  # it must go on rounding as it did in training
     own, theirs = agent.state_dict(), saved["agent"]
     if odd := [name for name in own.keys() ^ theirs.keys() if name in own or isinstance(theirs[name], dict)]:
         raise UsageError(f"only one of Agent and {path} has {odd}; use the run's script.py, or --init-from")
     agent.load_state_dict(saved["agent"])
     return saved
-
-
-def floored(variance: Tensor, mean: Tensor) -> Tensor:
-    """Release 0.2.0 added 1e-8 to each variance. It also rounded a constant, which must not now look like a signal."""
-    return (variance + 1e-8).where(variance > 0, 1 + mean**2)
 
 
 def evaluate_saved(args: Args, envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
@@ -855,13 +853,15 @@ def refit(normalizer: Normalizer, agent: Agent) -> None:
     """Renew the statistics that would hide an input in a short play. The weights depend on the rest, which stay."""
     envs, fresh = Environments(agent.args), Normalizer(len(normalizer.mean), agent.args.device).to(agent.device)
     with envs.start(env_seeds(agent.args.seed, 0, 1)):
-        seen = np.concatenate([envs.step(agent.play(envs.obs))[0].obs for _ in range(500)])
-    fresh.observe(torch.tensor(seen[:, : envs.obs_size], device=agent.device))
+        seen = [envs.step(agent.play(envs.obs))[0].obs[0] for _ in range(500)]
+        seen += [envs.vector.reset()[0][0] for _ in range(50)]  # some inputs vary only between episodes
+    fresh.observe(torch.tensor(np.array(seen)[:, : envs.obs_size], device=agent.device))
     moved = (fresh.mean - normalizer.mean).abs() > 5 * normalizer.variance.sqrt()
     shrunk = (fresh.variance > 0) & (fresh.variance < 1e-4 * normalizer.variance)
     if (unfit := moved | shrunk).any():
         normalizer.mean[unfit], normalizer.variance[unfit] = fresh.mean[unfit], fresh.variance[unfit]
         normalizer.count.clamp_(max=5_000)  # so that the new task soon outweighs so short a sample
+        print(f"--init-from renewed the statistics of the inputs {unfit.nonzero().flatten().tolist()}")
 
 
 class Policy:

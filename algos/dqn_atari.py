@@ -97,7 +97,7 @@ class Args:
 
     num_envs: Size = 8  # environments that step together
     env_kwargs: EvalFree[Json] = field(default_factory=dict)  # JSON object for gym.make
-    action_masks: bool = True  # obey the task's action_masks(), or an "action_mask" in its info or observation
+    action_masks: Free[bool] = True  # obey the task's action_masks(), or an "action_mask" in its info or observation
     env_backend: EvalFree[Literal["native", "sb3"]] = "native"  # whose Atari frames: ale-py's, or Stable-Baselines3's
     obs_type: Literal["pixels", "ram"] = "pixels"  # what an Atari agent sees
     frame_size: Size = 84  # side of an Atari frame, in pixels
@@ -534,8 +534,8 @@ class Environments:
             self.args = replace(self.args, convs=tuple(fit_convs(args.convs, np.array(image[1:]))))
         idle = ["convs", "center_frames"] * (len(self.obs_shape) < 3)
         idle += ["frame_size", "env_backend"] * (not self.atari or args.obs_type == "ram")
-        for name in [] if args.resume or args.evaluate else idle:
-            if vars(args)[name] not in (vars(PRESETS[args.preset])[name], (), False):
+        for name in idle:  # a saved run may have them from release 0.2.0
+            if not (args.resume or args.evaluate or vars(args)[name] in (vars(PRESETS[args.preset])[name], (), False)):
                 raise UsageError(f"--{name.replace('_', '-')} has no effect on this task's observations")
         high = float(np.max(getattr(space, "high", 1)))
         self.white = high if 0 < high < 2**16 else 1  # the value of the brightest pixel
@@ -983,8 +983,9 @@ class Run(ExitStack):
         return scores
 
     def keep_if_best(self, score: float | None) -> None:
-        if score is not None and (not (best := self.dir / "best.pt").exists() or score >= load(best)["eval_mean"]):
-            self.checkpoint(best.name, eval_mean=score)
+        best = load(path) if (path := self.dir / "best.pt").exists() else None
+        if score is not None and (not best or (score, self.step) > (best["eval_mean"], best["counters"]["step"])):
+            self.checkpoint(path.name, eval_mean=score)
 
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
@@ -1182,9 +1183,10 @@ def in_effect(args: Args, argv: Sequence[str] | None, **saved: Any) -> Args:
     """Refuse a flag that the others leave without effect, unless it turns something off or repeats a saved value."""
     changed = [name.replace("_", "-") for name, value in vars(args).items() if value and value != saved.get(name)]
     given = [word.split("=")[0].replace("_", "-") for word in (sys.argv if argv is None else argv)]
+    fall = args.exploration_fraction * args.total_timesteps
     for idle, when, flags in [
         (not args.prioritized, "without --prioritized", "priority-alpha priority-beta"),
-        (not args.exploration_fraction, "with --exploration-fraction 0", "start-e"),
+        (fall <= args.learning_starts, "when epsilon's fall ends by --learning-starts", "start-e exploration-fraction"),
         (not args.hidden_sizes, "without --hidden-sizes", "layer-norm"),
         (not args.eval_episodes, "without --eval-episodes", "eval-frequency capture-video"),
         (not args.track, "without --track", "wandb-project-name"),

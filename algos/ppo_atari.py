@@ -92,7 +92,7 @@ class Args:
 
     num_envs: Size = 8  # environments that step together; under torchrun, in each process
     env_kwargs: EvalFree[Json] = field(default_factory=dict)  # JSON object for gym.make
-    action_masks: bool = True  # obey the task's action_masks(), or an "action_mask" in its info or observation
+    action_masks: Free[bool] = True  # obey the task's action_masks(), or an "action_mask" in its info or observation
     env_backend: EvalFree[Literal["native", "sb3"]] = "native"  # whose Atari frames: ale-py's, or Stable-Baselines3's
     obs_type: Literal["pixels", "ram"] = "pixels"  # what an Atari agent sees
     frame_size: Size = 84  # side of an Atari frame, in pixels
@@ -494,8 +494,8 @@ class Environments:
             self.args = replace(self.args, convs=tuple(fit_convs(args.convs, np.array(image[1:]))))
         idle = ["convs", "center_frames"] * (len(self.obs_shape) < 3)
         idle += ["frame_size", "env_backend"] * (not self.atari or args.obs_type == "ram")
-        for name in [] if args.resume or args.evaluate else idle:
-            if vars(args)[name] not in (vars(PRESETS[args.preset])[name], (), False):
+        for name in idle:  # a saved run may have them from release 0.2.0
+            if not (args.resume or args.evaluate or vars(args)[name] in (vars(PRESETS[args.preset])[name], (), False)):
                 raise UsageError(f"--{name.replace('_', '-')} has no effect on this task's observations")
         high = float(np.max(getattr(space, "high", 1)))
         self.white = high if 0 < high < 2**16 else 1  # the value of the brightest pixel
@@ -986,8 +986,9 @@ class Run(ExitStack):
         return scores
 
     def keep_if_best(self, score: float | None) -> None:
-        if score is not None and (not (best := self.dir / "best.pt").exists() or score >= load(best)["eval_mean"]):
-            self.checkpoint(best.name, eval_mean=score)
+        best = load(path) if (path := self.dir / "best.pt").exists() else None
+        if score is not None and (not best or (score, self.step) > (best["eval_mean"], best["counters"]["step"])):
+            self.checkpoint(path.name, eval_mean=score)
 
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]

@@ -107,7 +107,7 @@ class Args:
 
     num_envs: Size = 1  # environments that step together
     env_kwargs: EvalFree[Json] = field(default_factory=dict)  # JSON object for gym.make
-    action_masks: bool = True  # obey the task's action_masks(), or an "action_mask" in its info or observation
+    action_masks: Free[bool] = True  # obey the task's action_masks(), or an "action_mask" in its info or observation
 
     seed: EvalFree[Count] = 1  # governs weights, exploration, sampling and environments
     exp_name: str = algorithm  # part of the default run folder's name
@@ -975,8 +975,9 @@ class Run(ExitStack):
         return scores
 
     def keep_if_best(self, score: float | None) -> None:
-        if score is not None and (not (best := self.dir / "best.pt").exists() or score >= load(best)["eval_mean"]):
-            self.checkpoint(best.name, eval_mean=score)
+        best = load(path) if (path := self.dir / "best.pt").exists() else None
+        if score is not None and (not best or (score, self.step) > (best["eval_mean"], best["counters"]["step"])):
+            self.checkpoint(path.name, eval_mean=score)
 
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]

@@ -757,8 +757,9 @@ class Run(ExitStack):
         return scores
 
     def keep_if_best(self, score: float | None) -> None:
-        if score is not None and (not (best := self.dir / "best.pt").exists() or score >= load(best)["eval_mean"]):
-            self.checkpoint(best.name, eval_mean=score)
+        best = load(path) if (path := self.dir / "best.pt").exists() else None
+        if score is not None and (not best or (score, self.step) > (best["eval_mean"], best["counters"]["step"])):
+            self.checkpoint(path.name, eval_mean=score)
 
     def check_finite(self) -> None:
         losses = [total for name, total in self.totals.items() if name.endswith("loss")]
@@ -958,6 +959,7 @@ def in_effect(args: Args, argv: Sequence[str] | None, **saved: Any) -> Args:
     changed = [name.replace("_", "-") for name, value in vars(args).items() if value and value != saved.get(name)]
     given = [word.split("=")[0].replace("_", "-") for word in (sys.argv if argv is None else argv)]
     for idle, when, flags in [
+        (args.exploration_steps <= args.learning_starts, "when it is at most --learning-starts", "exploration-steps"),
         (not args.eval_episodes, "without --eval-episodes", "eval-frequency capture-video"),
         (not args.track, "without --track", "wandb-project-name"),
         (args.evaluate, "with --evaluate", "total-timesteps target-return track compile cuda-graphs"),

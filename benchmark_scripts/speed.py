@@ -29,8 +29,8 @@ from toolkit.tables import Row, read_rows, write_rows
 STEPS_PER_UPDATE = {"qrdqn": 4, "dqn": 4, "ddpg": 1, "sacd": 1, "speedrun": 32}
 PEER_ENVS = {"qrdqn": (1, 8), "dqn": (1, 8), "ppo": (8,), "control": (1,), "ddpg": (1, 4)}  # usual, and ours
 OUR_FLAGS = {  # as in most of a full run, and as the peer has it
-    "qrdqn": "--start-e 0.01",
-    "dqn": "--start-e 0.01",
+    "qrdqn": "--exploration-fraction 0",
+    "dqn": "--exploration-fraction 0",
     "ddpg": "--policy-frequency 1",
 }
 Atari = Literal["speedrun", "qrdqn", "dqn", "ppo"]

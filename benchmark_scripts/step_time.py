@@ -27,8 +27,8 @@ from toolkit.tables import Row, read_rows, write_rows
 sys.path.append(str(ALGOS))
 LEARNING = "--learning-starts 0 --buffer-size 100000"
 SCRIPTS = {  # steps in a period, and the flags that make a short run like the middle of a full one
-    "qrdqn_atari": (256, f"{LEARNING} --start-e 0.01"),
-    "dqn_atari": (256, f"{LEARNING} --start-e 0.01"),
+    "qrdqn_atari": (256, f"{LEARNING} --exploration-fraction 0"),
+    "dqn_atari": (256, f"{LEARNING} --exploration-fraction 0"),
     "ppo_atari": (1024, ""),
     "ddpg_continuous": (256, LEARNING),
     "sacd_rnn_pomdp": (96, "--learning-starts 1056"),  # it samples whole episodes, so some must have ended

@@ -55,6 +55,15 @@ class Reading(gym.Env):
         return self.observe(), reward, False, False, {}
 
 
+class SetPoint(Reading):
+    """The reading stays all but the same for a whole episode."""
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.centre = self.np_random.uniform(-1, 1)
+        return self.observe(), {}
+
+
 class SwitchedCorridor(gym.Env):
     """Sutton and Barto's example 13.1: three cells look alike, and the second swaps left and right.
 
@@ -98,6 +107,7 @@ class MaskInObservation(gym.Env):
         return self.observe(), reward, False, False, {}
 
 
+gym.register("SetPoint-v0", SetPoint, max_episode_steps=600, kwargs={"spread": 1e-3, "continuous": True})
 gym.register("SwitchedCorridor-v0", SwitchedCorridor, max_episode_steps=100)
 for task in (Order, Reading, MaskInObservation):
     gym.register(f"{task.__name__}-v0", task, max_episode_steps=10)

@@ -69,6 +69,15 @@ def test_a_warm_start_renews_only_the_statistics_that_would_hide_an_input(script
 
 
 @CONTROL
+def test_a_warm_start_keeps_the_statistics_of_an_input_that_varies_only_between_episodes(script, train, capsys):
+    flags = f"{tiny(script)} {task('SetPoint')} --normalize-obs"
+    train(f"{flags} --num-envs 16 --total-timesteps 64 --run-dir old")
+    train(f"{flags} --total-timesteps 1 --init-from old --run-dir new")
+    assert statistics("new")[1] == pytest.approx(statistics("old")[1], rel=0.1)
+    assert "renewed" not in capsys.readouterr().out
+
+
+@CONTROL
 def test_a_renewed_statistic_counts_for_little(script, train):
     train(f"{tiny(script)} {reading(script)} --total-timesteps 4 --run-dir old")
     saved = checkpoint("old")

@@ -1,5 +1,7 @@
 """A run is compared with its task as it is now."""
 
+import copy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ ONE, UNEVEN = Box(0, 1, (1,)), np.linspace(1, 2, 2000, dtype=np.float32)
 @pytest.fixture
 def declare(monkeypatch):
     def declare(space):
-        monkeypatch.setattr(Given, "declared", space)
+        monkeypatch.setattr(Given, "declared", copy.deepcopy(space))
         monkeypatch.setattr(Given, "value", space.sample())
 
     return declare
@@ -39,7 +41,7 @@ def assert_refused(script, train):
     [
         (Box(0, 1, (2,)), Box(0, 5, (2,)), r"from Box\(0.0, 1.0, .* to Box\(0.0, 5.0, "),
         (Dict(cash=ONE, price=ONE), Dict(price=ONE, wallet=ONE), "from Dict.'cash'.* to Dict.'price'.*'wallet'"),
-        (Box(0, UNEVEN), Box(0, np.where(np.arange(2000) == 1000, np.float32(7.5), UNEVEN)), r"(?s)to .* 7\.5 "),
+        (Box(0, UNEVEN), Box(0, np.where(np.arange(2000) == 1000, np.float32(7.5), UNEVEN)), r"(?s)to .* 7\.5\b"),
     ],
     ids=["bounds", "keys", "one bound of many"],
 )

@@ -42,6 +42,7 @@ def test_an_extension_keeps_the_better_agent(script, train, scoring, has_best):
     assert train("--resume run --total-timesteps 16 --eval-episodes 1")["eval_mean"] == 110
     best = torch.load("run/best.pt")
     assert (best["eval_mean"], best["counters"]["step"]) == (500, 8)
+    assert not has_best or best["settings"]["eval_episodes"] == 1  # so it has not been written again
     torch.testing.assert_close(best["agent"]["online"], first, rtol=0, atol=0)
     train("--resume run --total-timesteps 20")
     assert torch.load("run/best.pt")["counters"]["step"] == 20

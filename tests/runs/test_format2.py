@@ -41,8 +41,7 @@ def test_a_run_evaluates_to_the_same_scores_and_resumes(name):
     if (
         "extended" not in name and "sacd" not in name
     ):  # with the same buffer, moments and draws, it goes on as it did then
-        near = 0.02 if "reading" in name else 1e-3  # the 1e-8 in its variance now fades
-        near = 0.3 if "control" in name else near  # its statistics now move after a rollout's updates
+        near = 0.3 if "control" in name else 1e-3  # its statistics now move after a rollout's updates
         for key, rel in {"updates": 0, main_loss(script): near}.items():
             assert column(name, "progress", key) == pytest.approx(column(".", name, key), rel=rel, nan_ok=True)
 
@@ -60,16 +59,24 @@ def test_a_mask_in_the_observation_is_now_obeyed_and_the_stored_rows_allow_every
     assert set(masks.sum(1).tolist()) == {2, 4}
 
 
+@pytest.mark.parametrize("name", [name for name in NAMES if "masks" in name])
+def test_a_run_can_go_on_ignoring_that_mask(name):
+    script, expected = unpack(name)
+    assert script.train(script.parse_args(["--evaluate", name, "--no-action-masks"]))["eval_returns"] == pytest.approx(
+        expected["returns"]
+    )
+
+
 def test_a_run_without_memory_goes_on_without_the_lambda_that_it_never_used():
     script, _ = unpack("sacd_no_memory")
     assert script.parse_args(["--resume", "sacd_no_memory"]).td_lambda == 0
 
 
-def test_a_rounded_constant_stays_near_zero_after_a_resume():
+def test_a_rounded_constant_stays_zero_after_a_resume():
     script, _ = unpack("control_reading")
     script.train(script.parse_args(["--resume", "control_reading"]))
     policy = script.load_policy("control_reading")
-    assert policy.agent.online.normalizer(torch.tensor([0, 10000.1], dtype=torch.float64))[1].abs() < 1e-6
+    assert policy.agent.online.normalizer(torch.tensor([0, 10000.1], dtype=torch.float64))[1] == 0
 
 
 @pytest.mark.parametrize("name", ["ppo_extended", "control_extended"])

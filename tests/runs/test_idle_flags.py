@@ -12,7 +12,7 @@ EVERY = {
     "--wandb-project-name mine": ("", "--track"),
 }
 NORM = {"--layer-norm": ("--hidden-sizes", "")}
-DQNS = NORM | {"--start-e 0.5": ("--exploration-fraction 0", "")}
+DQNS = NORM | dict.fromkeys(["--start-e 0.5", "--exploration-fraction 0.1"], ("--total-timesteps 1e5", ""))
 PPOS = {"--target-kl 0.01": ("--update-epochs 1", "")}
 MEMORY = ("--memory-size 128", "--memory_span=5", "--shared-memory", "--burn-in 3", "--embedding-size 4")
 OWN = {  # a flag: the flags under which it is idle, and those under which it is not
@@ -20,7 +20,7 @@ OWN = {  # a flag: the flags under which it is idle, and those under which it is
     "qrdqn_atari": DQNS,
     "ppo_atari": PPOS | NORM,
     "ppo_control": PPOS,
-    "speedrun_atari": {},
+    "speedrun_atari": {"--exploration-steps 4000": ("", "--learning-starts 1000")},
     "ddpg_continuous": NORM | {"--ou-theta 0.15": ("", "--preset fast --env-id MountainCarContinuous-v0")},
     "sacd_rnn_pomdp": NORM
     | dict.fromkeys(MEMORY, ("--memory none", "--memory gru"))

@@ -107,7 +107,7 @@ SHARED = [  # scripts, and the definitions that they keep word for word
     (SCRIPTS, "open_folder note_signal stop_if_signalled finished record_update judge keep_if_best log write rewrite"),
     (SCRIPTS, "check_finite checkpoint"),  # the rest of `Run` knows of torchrun in PPO
     (but(*CONTROL), "load_agent"),
-    (CONTROL, "Normalizer row_dtype floored refit"),
+    (CONTROL, "Normalizer row_dtype"),
     (but(*PPOS), "Run"),
     (PPOS, "Run join_processes joined average learn learning_rate_at clipped_policy_loss value_loss"),
     (but("speedrun_atari", "sacd_rnn_pomdp"), "conform"),

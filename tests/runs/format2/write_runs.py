@@ -37,7 +37,7 @@ RUNS = {  # each stops at step 80 of 120. Those that are `extended` had finished
 }
 MASKS = """--env-id hard_tasks:MaskInObservation-v0 --env-kwargs '{"strict": false}' --hidden-sizes 8 --num-envs 2"""
 READING = """--preset fast --env-id hard_tasks:Reading-v0 --hidden-sizes 8 --env-kwargs '{"continuous": true,
-    "spread": 1e-4, "setting": 10000.1}'"""
+    "centre": 1000, "spread": 1e-4, "setting": 10000.1}'"""
 RUNS |= {  # what that release rounded, or left unused
     "control_reading": ("ppo_control", f"{READING} --num-envs 2 --num-steps 12"),
     "ddpg_reading": ("ddpg_continuous", f"{READING} {REPLAY}"),
