@@ -808,14 +808,15 @@ def load(path: Path, replay: bool = False) -> dict[str, Any]:
 
 def as_text(space: Any) -> str:
     with np.printoptions(precision=8, suppress=False, linewidth=75, threshold=sys.maxsize):  # whatever the user set
-        return str(copy.deepcopy(space))
+        return str(copy.deepcopy(space))  # a Box remembers how it was first printed
 
 
 def load_agent(envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
     """Give `agent` its saved state, and return the whole checkpoint."""
     saved = load(path)
     for name, space in envs.spaces.items():
-        if (old := saved["spaces"].get(name)) and (new := as_text(space)) != old != str(space):
+        old, new = saved["spaces"].get(name), as_text(space)
+        if old and old not in (new, str(copy.deepcopy(space))):  # release 0.2.0 printed it under the user's options
             i = max(0, len(os.path.commonprefix([old, new])) - 150)  # noqa: RUF071  (a space can fill pages)
             raise UsageError(f"the {name} changed from {old[i:]:.300} to {new[i:]:.300}; undo that, or use --init-from")
     if any(x.dtype == torch.float32 for x in saved["agent"].get("normalizer", {}).values()):

@@ -1,7 +1,5 @@
 """A run is compared with its task as it is now."""
 
-import copy
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -16,7 +14,7 @@ ONE, UNEVEN = Box(0, 1, (1,)), np.linspace(1, 2, 2000, dtype=np.float32)
 @pytest.fixture
 def declare(monkeypatch):
     def declare(space):
-        monkeypatch.setattr(Given, "declared", copy.deepcopy(space))
+        monkeypatch.setattr(Given, "declared", space)
         monkeypatch.setattr(Given, "value", space.sample())
 
     return declare
