@@ -1014,8 +1014,8 @@ def load_agent(envs: Environments, agent: Agent, path: Path) -> dict[str, Any]:
             raise UsageError(f"the {name} changed from {old[i:]:.300} to {new[i:]:.300}; undo that, or use --init-from")
     if "refill_step" in saved["counters"]:  # only release 0.2.0 saved that
         split_moments(saved["agent"]["optimizer"]["state"], list(agent.online.parameters()))
-    if saved["agent"]["returns"]["mean"].dtype == torch.float32:
-        networks_of(agent).float()  # the statistics must go on rounding as they did in training
+    if any(x.dtype == torch.float32 for name, x in saved["agent"]["online"].items() if name == "normalizer.mean"):
+        agent.online.normalizer.float()  # it must go on rounding as it did in training
     own, theirs = agent.state_dict(), saved["agent"]
     if odd := [name for name in own.keys() ^ theirs.keys() if name in own or isinstance(theirs[name], dict)]:
         raise UsageError(f"only one of Agent and {path} has {odd}; use the run's script.py, or --init-from")
