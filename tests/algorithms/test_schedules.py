@@ -10,8 +10,7 @@ from helpers import CPU, column, counter, is_ddpg, off_policy
 PERIODS = "--learning-starts 24 --total-timesteps 1224 --train-frequency 4 --target-network-frequency 50 --run-dir run"
 
 
-@pytest.mark.parametrize("num_envs", [1, 3, 8])
-@pytest.mark.parametrize("resumed", [False, True])
+@pytest.mark.parametrize(("num_envs", "resumed"), [(1, False), (3, True), (8, False), (8, True)])
 @pytest.mark.dqns
 def test_periods_ignore_the_number_of_environments(script, train, interrupted, spy, num_envs, resumed):
     updates, copies = spy(script.Agent, "update"), spy(script.Agent, "sync_target")

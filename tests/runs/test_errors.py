@@ -208,6 +208,7 @@ def test_an_occupied_folder(script, refused):
     refused(f"{tiny(script)} --run-dir run", "not empty")
 
 
+@pytest.mark.scripts("dqn_atari", "ddpg_continuous", "sacd_rnn_pomdp")  # the others have DQN's `parse_args`
 @pytest.mark.parametrize("flag", ["--resume", "--evaluate"])
 @pytest.mark.parametrize(
     ("damage", "phrase"),

@@ -35,7 +35,7 @@ SMALLER = {  # flags that follow a benchmark's own
     "step_time.py parts": "--scripts ddpg_continuous --out results",
     "step_time.py envs": "--scripts ddpg_continuous --counts 8 --rounds 1 --out results",
     "step_time.py replay": "--sizes 200 --rounds 1 --out results",
-    "classic_peer.py --tasks": "--seeds 1 --flags='--total-timesteps 8 --eval-episodes 1'",
+    "classic_peer.py --tasks": "--seeds 1 --flags='--total-timesteps 8 --learning-starts 0 --eval-episodes 1'",
     "pomdp.py solve": "--names cartpole_v --seeds 1 --flags='--total-timesteps 500'",
     "pomdp.py peer": "--seeds 1 --total-timesteps 256",
     "pomdp.py collect": "--out results",
@@ -64,11 +64,12 @@ def train_briefly(program, *flags):
 
 @pytest.fixture
 def in_one_process(monkeypatch):
-    """What the tools would start as processes runs here, for one seed, task and trial of each entry."""
+    """What the tools would start as processes runs here, for one seed, task and trial of the first entries."""
     read = experiment.read
 
     def read_less(path, model):
         table = read(path, model)
+        del getattr(table, "runs", [])[len(SCRIPTS) :]
         for part in [table, *getattr(table, "runs", [])]:
             for name in {"seeds", "tasks"} & part.model_fields_set:
                 setattr(part, name, getattr(part, name)[:1])

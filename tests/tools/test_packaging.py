@@ -35,7 +35,9 @@ def assert_trains(script, *command, **env):
     assert json.loads(out.splitlines()[-1])["updates"] == 10
 
 
+@pytest.mark.scripts("ppo_atari", "sacd_rnn_pomdp")
 def test_a_copy_trains_alone(script):
+    """A process takes seconds to start. Other tests start the other scripts, and read what each imports."""
     shutil.copy(script.__file__, "my_idea.py")
     assert_trains(script, sys.executable, "-I", "my_idea.py")
 
