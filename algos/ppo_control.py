@@ -365,8 +365,8 @@ class Normalizer(nn.Module):
         self.mean.lerp_(mean, share)
 
     def forward(self, x: Tensor) -> Tensor:
-        floor = 1e-8 if self.mean.dtype == torch.float32 else 0  # on a Mac's GPU, and in release 0.2.0's runs
-        scale = (self.variance + floor).rsqrt().where(self.variance > 0, 0)
+        floor = 1e-36 if self.mean.dtype == torch.float64 else 1e-8  # float32 is a Mac's GPU, or release 0.2.0's run
+        scale = self.variance.sign() * (self.variance + floor).rsqrt()
         return ((x.to(scale.dtype) - self.mean) * scale).clamp(-10, 10).float()
 
 

@@ -1,12 +1,16 @@
+import copy
 import gc
 import importlib
 import os
 import shlex
 import signal
 from collections import defaultdict
+from dataclasses import is_dataclass
+from unittest import mock
 
 import pytest
 import torch
+import tyro
 from helpers import REFERENCES, ROOT, is_atari, is_dqn, off_policy
 
 os.environ["PYTHONPATH"] = str(ROOT / "tests")  # for toy_envs and sitecustomize in other processes
@@ -30,6 +34,22 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all of PyTorch's objects again
+
+
+@pytest.fixture(autouse=True, scope="session")
+def parse_once():
+    """tyro takes as long as a tiny run does, and many tests give a script the same flags."""
+    cli, parsed = tyro.cli, {}
+
+    def remembering(kind, **options):
+        if not is_dataclass(kind) or options.get("args") is None:
+            return cli(kind, **options)
+        if (key := (kind, repr(options))) not in parsed:
+            parsed[key] = cli(kind, **options)
+        return copy.deepcopy(parsed[key])
+
+    with mock.patch.object(tyro, "cli", remembering):
+        yield
 
 
 @pytest.fixture

@@ -129,7 +129,7 @@ FAULTS = [
     Fault("readings rounded before they are standardised", f"{CONTROL}+{DDPG}",
           'exact = args.normalize_obs and args.device != "mps"', "exact = False", "a_reading_keeps_its_signal"),
     Fault("a constant input that is amplified", f"{CONTROL}+{DDPG}",
-          ".rsqrt().where(self.variance > 0, 0)", ".add(1e-30).rsqrt()", "a_reading_keeps"),
+          "self.variance.sign() * ", "", "a_reading_keeps"),
     Fault("a mean that starts out of bounds", CONTROL,
           "self.start_within_bounds(margin=1)", "pass", "shuts_out_zero"),
     Fault("a first ratio other than 1", PPO,

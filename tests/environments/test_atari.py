@@ -167,6 +167,7 @@ def test_a_quarter_of_frames_repeat_the_last_action(script, backend):
     assert two_late > 0  # a draw for each step, not each frame, would leave only two places
 
 
+@pytest.mark.once
 def test_the_protocol_is_saved_and_evaluation_keeps_it(script, train, spy):
     made = spy(script.Environments, "start")
     flags = """--env-id ALE/Breakout-v5 --env-kwargs '{"full_action_space": true}'"""

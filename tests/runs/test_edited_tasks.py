@@ -34,6 +34,7 @@ def assert_refused(script, train):
     return check
 
 
+@pytest.mark.scripts("dqn_atari", "ppo_control", "ddpg_continuous", "sacd_rnn_pomdp")  # one for each `Environments`
 @pytest.mark.parametrize(
     ("old", "new", "pattern"),
     [

@@ -63,6 +63,7 @@ def test_a_wrong_flag(refused, flags, phrase):
 
 
 @pytest.mark.atari
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [

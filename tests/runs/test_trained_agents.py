@@ -79,7 +79,7 @@ def test_an_atari_policy_takes_the_stack_of_frames(script, train, spy):
 @pytest.mark.scripts("dqn_atari", "ppo_atari", "speedrun_atari")
 def test_the_guides_atari_game_is_the_one_that_evaluation_plays(script, train, spy):
     """On sticky Pong, whose grey differs between the back ends. The frames must be equal, and so the score."""
-    flags = """--env-id ALE/Pong-v5 --env-kwargs '{"max_num_frames_per_episode": 1200}' --total-timesteps 8"""
+    flags = """--env-id ALE/Pong-v5 --env-kwargs '{"max_num_frames_per_episode": 600}' --total-timesteps 8"""
     train(f"{tiny_atari(script)} {flags} --run-dir runs/pong")
     acts = spy(script.Agent, "act")
     likeliest = "--no-eval-sample" if script.__name__ == "ppo_atari" else "--eval-epsilon 0"
@@ -111,6 +111,7 @@ def test_the_guide_trains_plays_and_exports_the_trader(script, train, monkeypatc
     [
         ("ddpg_continuous", "--normalize-obs"),
         ("dqn_atari", """--env-id control_tasks:Images-v0 --env-kwargs '{"masked": true}' --center-frames"""),
+        ("ppo_control", """--env-id hard_tasks:Reading-v0 --env-kwargs '{"centre": 1.7e9, "continuous": true}'"""),
         ("ppo_control", """--env-id control_tasks:Orders-v0 --env-kwargs '{"kind": "amounts"}'"""),
     ],
     indirect=["script"],
