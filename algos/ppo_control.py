@@ -393,9 +393,9 @@ class Rollout:
     def drain(self, agent: Agent) -> Batch:
         """Empty a full rollout into a batch."""
         args, net, t, self.filled = agent.args, agent.online, self.steps, 0
-        standardised = [t.obs] * args.normalize_obs + [t.reward] * args.normalize_reward  # an outlier would flatten all
-        if (span := max([np.ptp(x, axis=(0, 1)).max() for x in standardised], default=0)) > 1e15:
-            raise UsageError(f"a change of {span:.1e} is too large for an observation or a reward; clip it in the task")
+        for x, standardised in (t.obs, args.normalize_obs), (t.reward, args.normalize_reward):
+            if standardised and (span := np.ptp(x, axis=(0, 1)).max()) > 1e15:  # it would flatten all other values
+                raise UsageError(f"a change of {span:.1e} is too large for an observation or a reward; clip it")
         obs, action, next_obs = (torch.tensor(x, device=agent.device).flatten(0, 1) for x in (*t[:2], t.next_obs))
         value, next_value = (net.critic(net.inputs(x)).cpu().numpy().reshape(t.reward.shape) for x in (obs, next_obs))
         reward = self.scaled_rewards(agent, t) if args.normalize_reward else t.reward

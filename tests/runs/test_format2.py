@@ -26,9 +26,25 @@ def test_every_script_is_among_the_runs():
     assert {unpack(name)[0].__name__ for name in NAMES} == set(SCRIPTS)
 
 
+def move_statistics_first(script, monkeypatch):
+    """Release 0.2.0's ppo_control.py moved its input statistics before a rollout's updates, and not after them."""
+    drain, observe = script.Rollout.drain, script.Normalizer.observe
+
+    def observing(rollout, agent):
+        obs, action = (torch.tensor(x).flatten(0, 1) for x in rollout.steps[:2])
+        log_prob = agent.online(obs, action.float())[0].detach()
+        observe(agent.online.normalizer, obs)
+        monkeypatch.setattr(agent.online.normalizer, "observe", lambda _: None)
+        return drain(rollout, agent)._replace(log_prob=log_prob)
+
+    monkeypatch.setattr(script.Rollout, "drain", observing)
+
+
 @pytest.mark.parametrize("name", [name for name in NAMES if "masks" not in name])
-def test_a_run_evaluates_to_the_same_scores_and_resumes(name):
+def test_a_run_evaluates_to_the_same_scores_and_resumes(name, monkeypatch):
     script, expected = unpack(name)
+    if name in ("control", "control_reading"):
+        move_statistics_first(script, monkeypatch)
     returns = script.train(script.parse_args(["--evaluate", name]))["eval_returns"]
     assert returns == pytest.approx(expected["returns"], rel=1e-4)
 
@@ -41,9 +57,8 @@ def test_a_run_evaluates_to_the_same_scores_and_resumes(name):
     if (
         "extended" not in name and "sacd" not in name
     ):  # with the same buffer, moments and draws, it goes on as it did then
-        near = 0.3 if "control" in name else 1e-3  # its statistics now move after a rollout's updates
-        for key, rel in {"updates": 0, main_loss(script): near}.items():
-            assert column(name, "progress", key) == pytest.approx(column(".", name, key), rel=rel, nan_ok=True)
+        for key in ("updates", main_loss(script)):
+            assert column(name, "progress", key) == pytest.approx(column(".", name, key), rel=1e-3, nan_ok=True)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "masks" in name])
