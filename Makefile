@@ -29,7 +29,7 @@ gpu-tests: .venv/requirements-gpu.installed
 	$(BIN)/python -m pytest tests/device/test_gpu.py -k 'not compiled' --device $(DEVICE) --out $(RESULTS)/gpu_tests.csv
 
 gpu-speed: .venv/requirements-gpu.installed
-	$(BIN)/python benchmark_scripts/speed.py throughput --no-extras $(SPEED_SIZE) --device $(DEVICE) --out $(RESULTS)
+	$(BIN)/python benchmark_scripts/speed.py throughput --presets reference --no-extras $(SPEED_SIZE) --device $(DEVICE) --out $(RESULTS)
 
 gpu-learning: .venv/requirements-gpu.installed
 	$(BIN)/python benchmark_scripts/learning.py $(LEARNING_SIZE) --device $(DEVICE) --runs $(RUNS) --out $(RESULTS)

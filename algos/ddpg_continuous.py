@@ -26,6 +26,7 @@ import shlex
 import signal
 import sys
 import time
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
@@ -41,7 +42,7 @@ import numpy as np
 import torch
 import tyro
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map, tree_map_only
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -96,7 +97,7 @@ class Args:
     device: Free[str] = "auto"  # cpu, cuda, cuda:1, mps; auto is CUDA if there is one, else the CPU
     precision: Free[Literal["auto", "fp32", "bf16"]] = "auto"  # auto is fp32; bf16 applies to the hidden layers
     threads: Free[Size | Literal["auto"]] = "auto"  # cores to use; auto is PyTorch's choice
-    compile: Free[bool] = False  # run the losses and their gradients through torch.compile
+    compile: Free[bool] = False  # run the updates through torch.compile
     cuda_graphs: Free[bool] = False  # replay acting and learning as CUDA graphs
 
 
@@ -179,9 +180,6 @@ class Agent:
         self.normalizer = Normalizer(obs_size, args.device).to(device) if args.normalize_obs else nn.Identity()
         weights = self.online.parameters()  # one Adam serves both networks: a step passes over those without a gradient
         self.optimizer = torch.optim.Adam(weights, args.learning_rate, fused=True, capturable=args.cuda_graphs)
-        if args.compile:
-            self.critic_backward = compiled(self.critic_backward, device)  # type: ignore[method-assign]
-            self.actor_backward = compiled(self.actor_backward, device)  # type: ignore[method-assign]
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
@@ -204,27 +202,21 @@ class Agent:
         obs = self.normalizer(batch.obs)
         return -self.online.q(obs, self.online.mu(obs)).mean()
 
-    def critic_backward(self, batch: Batch) -> dict[str, Tensor]:
-        loss, q_values = self.loss(batch)
-        loss.backward()
-        return {"qf1_loss": loss.detach(), "qf1_values": q_values}
-
-    def actor_backward(self, batch: Batch) -> Tensor:
-        loss = self.actor_loss(batch)
-        loss.backward(inputs=list(self.online.actor.parameters()))  # the critic's weights get no gradient
-        return loss.detach()
-
     def update(self, batch: Batch) -> dict[str, Tensor]:
         """One step of the critic. Whatever this returns is logged, as its mean."""
         self.optimizer.zero_grad()
-        metrics = self.critic_backward(batch)
+        loss, q_values = self.loss(batch)
+        loss.backward()
+        loss = loss.detach()  # before the step, so that --compile can join the loss with its gradient
         self.optimizer.step()
-        return metrics
+        return {"qf1_loss": loss, "qf1_values": q_values}
 
     def update_actor(self, batch: Batch) -> Tensor:
         """One step of the actor, and of both targets."""
         self.optimizer.zero_grad()
-        loss = self.actor_backward(batch)
+        loss = self.actor_loss(batch)
+        loss.backward(inputs=list(self.online.actor.parameters()))  # the critic's weights get no gradient
+        loss = loss.detach()
         self.optimizer.step()
         with torch.no_grad():
             torch._foreach_lerp_([*self.target.parameters()], [*self.online.parameters()], self.args.tau)
@@ -332,11 +324,11 @@ class FlatReplay:
         return Batch(obs, action.float(), reward[:, 0].float(), next_obs, terminated[:, 0].float())
 
     def state_dict(self) -> dict[str, Any]:
-        # The trip through NumPy keeps torch.save from writing the unused rest of the tensor.
-        return {"rows": torch.from_numpy(self.rows[: self.rows_added].cpu().numpy()), "added": self.rows_added}
+        return {"rows": pieces(self.rows[: self.rows_added]), "added": self.rows_added}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.rows[: state["added"]], self.rows_added = state["rows"], state["added"]
+        fill_from(state["rows"], self.rows)
+        self.rows_added = state["added"]
         self.held.fill_(len(self))
 
 
@@ -507,6 +499,7 @@ def make_agent(args: Args, envs: Environments) -> Agent:
         raise UsageError(f"PyTorch cannot use {name} ({error!s:.100}); try --device cpu") from error
     if name.startswith("cuda"):
         torch.cuda.set_stream(torch.cuda.Stream(name))  # the default stream cannot be captured
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False  # repeatable, and true fp32
     elif args.cuda_graphs:
         raise UsageError("no CUDA device is in use; give --no-cuda-graphs")
     precision = "fp32" if args.precision == "auto" else args.precision
@@ -515,13 +508,22 @@ def make_agent(args: Args, envs: Environments) -> Agent:
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
     args = replace(args, device=name, precision=precision, threads=torch.get_num_threads())
-    return Agent(args, envs.obs_size, envs.action_size, torch.device(name))
+    agent = Agent(args, envs.obs_size, envs.action_size, torch.device(name))
+    return compiled(agent) if args.compile else agent
 
 
-def compiled(function: Callable, device: torch.device) -> Any:
+def compiled(agent: Any) -> Agent:
+    def check(optimizer: Any, *_: Any) -> None:  # or a backward() that follows a graph break is silently dropped
+        if all(weight.grad is None for group in optimizer.param_groups for weight in group["params"]):
+            raise UsageError("--compile lost a gradient at a graph break: a print() in a loss, or zero_grad() after it")
+
+    for optimizer in (part for part in parts_of(agent).values() if isinstance(part, torch.optim.Optimizer)):
+        optimizer.register_step_pre_hook(check)
     torch._dynamo.config.trace_autograd_ops = True  # so that a loss and its gradient compile together
-    options: Any = {"cpp_wrapper": device.type == "cpu"}
-    return torch.compile(function, options=options)
+    options: Any = {"cpp_wrapper": agent.device.type == "cpu"}
+    agent.update = torch.compile(agent.update, options=options)
+    agent.update_actor = torch.compile(agent.update_actor, options=options)
+    return agent
 
 
 def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
@@ -538,6 +540,7 @@ def graphed(function: Callable, agent: Agent, device: torch.device) -> Callable:
         return function
     calls, graphs, pool, networks = Counter[str](), {}, torch.cuda.graph_pool_handle(), networks_of(agent)
     torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
+    warnings.filterwarnings("ignore", ".*capturable=True")  # Adam objects to the plain calls that come first
 
     def replay(*inputs: Any) -> Any:
         key = repr((tree_map_only(Tensor, Tensor.size, inputs), [x.training for x in networks.children()]))
@@ -651,8 +654,8 @@ class Run(ExitStack):
     def record_update(self, metrics: dict[str, Any]) -> None:
         self.updates += 1
         for name, value in metrics.items():  # summed on the device, so that nothing waits for it
-            self.totals[name] += torch.as_tensor(value).detach().float().mean()
-            self.counts[name] += 1
+            self.totals[name] += (value := torch.as_tensor(value)).detach().sum(dtype=torch.float32)
+            self.counts[name] += value.numel()
 
     def next_steps(self) -> range:
         """The number of each environment's coming step. None counts while a resume refills the replay that it lost."""
@@ -788,6 +791,17 @@ def atomic(path: Path, mode: str) -> Iterator[Any]:
         file.flush()
         os.fsync(file.fileno())
     path.with_name("saving.partial").replace(path)  # until this line the previous file stays whole
+
+
+def pieces(x: Tensor) -> list[Tensor]:
+    """Views of about 64 MiB with storages of their own, which torch.save fetches from a GPU one at a time."""
+    return [torch.from_dlpack(piece) for piece in x.chunk(1 + x.nbytes // 2**26)]
+
+
+def fill_from(saved: Any, x: Tensor) -> None:
+    for piece in tree_leaves(saved):
+        x[tuple(map(slice, piece.shape))] = piece
+        x = x[len(piece) :]
 
 
 def load(path: Path, replay: bool = False) -> dict[str, Any]:

@@ -30,6 +30,7 @@ import shlex
 import signal
 import sys
 import time
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
@@ -112,7 +113,7 @@ class Args:
     device: Free[str] = "auto"  # cpu, cuda, cuda:1, mps; auto is CUDA if there is one, else the CPU
     precision: Free[Literal["auto", "fp32", "bf16"]] = "auto"  # auto is bf16 for Atari on a CPU that has it, else fp32
     threads: Free[Size | Literal["auto"]] = "auto"  # cores to use; auto is PyTorch's choice
-    compile: Free[bool] = False  # run the loss through torch.compile
+    compile: Free[bool] = False  # run the update through torch.compile
     cuda_graphs: Free[bool] = False  # replay acting and learning as CUDA graphs
 
 
@@ -199,8 +200,6 @@ class Agent:
         lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
         weights = self.online.parameters()
         self.optimizer = torch.optim.Adam(weights, lr, eps=args.adam_eps, fused=True, capturable=args.cuda_graphs)
-        if args.compile:
-            self.loss = torch.compile(self.loss)  # type: ignore[method-assign]
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> tuple[Tensor, Tensor]:
@@ -238,11 +237,11 @@ class Agent:
     def update(self, batch: Batch) -> dict[str, Tensor]:
         """One step of Adam, on the minibatches of all processes. Whatever this returns is logged, as its mean."""
         whole = batch._replace(advantage=joined(batch.advantage), chosen=joined(batch.chosen))
-        loss, metrics = self.loss(batch, whole)
         self.optimizer.zero_grad()
+        loss, metrics = self.loss(batch, whole)
         loss.backward()
         average(self.online, metrics)
-        nn.utils.clip_grad_norm_(self.online.parameters(), self.args.max_grad_norm)
+        nn.utils.clip_grad_norm_(self.optimizer.param_groups[0]["params"], self.args.max_grad_norm)
         self.optimizer.step()
         return metrics
 
@@ -736,6 +735,7 @@ def make_agent(args: Args, envs: Environments) -> Agent:
         raise UsageError(f"PyTorch cannot use {name} ({error!s:.100}); try --device cpu") from error
     if name.startswith("cuda"):
         torch.cuda.set_stream(torch.cuda.Stream(name))  # the default stream cannot be captured
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False  # repeatable, and true fp32
     elif args.cuda_graphs:
         raise UsageError("no CUDA device is in use; give --no-cuda-graphs")
     bf16 = envs.atari and name == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
@@ -748,14 +748,18 @@ def make_agent(args: Args, envs: Environments) -> Agent:
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
     args = replace(envs.args, device=name, precision=precision, threads=torch.get_num_threads())
-    return Agent(args, envs.obs_shape, envs.num_actions, torch.device(name), envs.white)
+    agent = Agent(args, envs.obs_shape, envs.num_actions, torch.device(name), envs.white)
+    return compiled(agent) if args.compile else agent
 
 
 def join_processes(args: Args) -> Args:
     """Under torchrun, meet the other processes. Each has a GPU of its own, and all but the first another seed."""
     if WORLD > 1:
-        if gpus := torch.cuda.device_count():
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+        gpus = torch.cuda.device_count() if args.device in ("auto", "cuda") else int(args.device.startswith("cuda"))
+        if gpus:
+            if (here := int(os.environ["LOCAL_WORLD_SIZE"])) > gpus:
+                raise UsageError(f"{here} processes need a GPU each; --device {args.device} gives them {gpus}")
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
         atexit.register(dist.destroy_process_group)
     return replace(args, seed=int(env_seeds(args.seed, 0, WORLD)[RANK])) if RANK else args
@@ -776,6 +780,19 @@ def average(network: nn.Module, metrics: dict[str, Tensor]) -> None:
             dist.all_reduce(x.div_(WORLD))
 
 
+def compiled(agent: Any) -> Agent:
+    def check(optimizer: Any, *_: Any) -> None:  # or a backward() that follows a graph break is silently dropped
+        if all(weight.grad is None for group in optimizer.param_groups for weight in group["params"]):
+            raise UsageError("--compile lost a gradient at a graph break: a print() in a loss, or zero_grad() after it")
+
+    for optimizer in (part for part in parts_of(agent).values() if isinstance(part, torch.optim.Optimizer)):
+        optimizer.register_step_pre_hook(check)
+    torch._dynamo.config.trace_autograd_ops = True  # so that a loss and its gradient compile together
+    options: Any = {"cpp_wrapper": agent.device.type == "cpu" and WORLD == 1}  # it cannot call torch.distributed
+    agent.update = torch.compile(agent.update, options=options)
+    return agent
+
+
 def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
     if device.type == "cuda" and gib + 2 < torch.cuda.mem_get_info(device)[0] / 2**30:
         return device
@@ -790,6 +807,7 @@ def graphed(function: Callable, agent: Agent, device: torch.device) -> Callable:
         return function
     calls, graphs, pool, networks = Counter[str](), {}, torch.cuda.graph_pool_handle(), networks_of(agent)
     torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
+    warnings.filterwarnings("ignore", ".*capturable=True")  # Adam objects to the plain calls that come first
 
     def replay(*inputs: Any) -> Any:
         key = repr((tree_map_only(Tensor, Tensor.size, inputs), [x.training for x in networks.children()]))
@@ -908,8 +926,8 @@ class Run(ExitStack):
     def record_update(self, metrics: dict[str, Any]) -> None:
         self.updates += 1
         for name, value in metrics.items():  # summed on the device, so that nothing waits for it
-            self.totals[name] += torch.as_tensor(value).detach().float().mean()
-            self.counts[name] += 1
+            self.totals[name] += (value := torch.as_tensor(value)).detach().sum(dtype=torch.float32)
+            self.counts[name] += value.numel()
 
     def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
         """Under torchrun, the processes pool their episodes and stop signals after each rollout."""

@@ -28,6 +28,7 @@ import shlex
 import signal
 import sys
 import time
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -178,8 +179,6 @@ class Agent:
         lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
         weights = self.online.parameters()
         self.optimizer = torch.optim.Adam(weights, lr, eps=args.adam_eps, fused=True, capturable=args.cuda_graphs)
-        if args.compile:
-            self.update = compiled(self.update, device)  # type: ignore[method-assign]
 
     @torch.inference_mode()
     def act(self, obs: Tensor, explore: bool = False) -> Tensor:
@@ -653,6 +652,7 @@ def make_agent(args: Args, envs: Environments) -> Agent:
         raise UsageError(f"PyTorch cannot use {name} ({error!s:.100}); try --device cpu") from error
     if name.startswith("cuda"):
         torch.cuda.set_stream(torch.cuda.Stream(name))  # the default stream cannot be captured
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False  # repeatable, and true fp32
     elif args.cuda_graphs:
         raise UsageError("no CUDA device is in use; give --no-cuda-graphs")
     precision = "fp32" if args.precision == "auto" else args.precision
@@ -661,20 +661,31 @@ def make_agent(args: Args, envs: Environments) -> Agent:
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
     args = replace(args, device=name, precision=precision, threads=torch.get_num_threads())
-    return Agent(args, envs.obs_size, envs.actions, torch.device(name))
+    agent = Agent(args, envs.obs_size, envs.actions, torch.device(name))
+    return compiled(agent) if args.compile else agent
 
 
-def compiled(function: Callable, device: torch.device) -> Any:
+def compiled(agent: Any) -> Agent:
+    def check(optimizer: Any, *_: Any) -> None:  # or a backward() that follows a graph break is silently dropped
+        if all(weight.grad is None for group in optimizer.param_groups for weight in group["params"]):
+            raise UsageError("--compile lost a gradient at a graph break: a print() in a loss, or zero_grad() after it")
+
+    for optimizer in (part for part in parts_of(agent).values() if isinstance(part, torch.optim.Optimizer)):
+        optimizer.register_step_pre_hook(check)
     torch._dynamo.config.trace_autograd_ops = True  # so that a loss and its gradient compile together
-    options: Any = {"cpp_wrapper": device.type == "cpu" and WORLD == 1}  # it cannot call torch.distributed
-    return torch.compile(function, options=options)
+    options: Any = {"cpp_wrapper": agent.device.type == "cpu" and WORLD == 1}  # it cannot call torch.distributed
+    agent.update = torch.compile(agent.update, options=options)
+    return agent
 
 
 def join_processes(args: Args) -> Args:
     """Under torchrun, meet the other processes. Each has a GPU of its own, and all but the first another seed."""
     if WORLD > 1:
-        if gpus := torch.cuda.device_count():
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+        gpus = torch.cuda.device_count() if args.device in ("auto", "cuda") else int(args.device.startswith("cuda"))
+        if gpus:
+            if (here := int(os.environ["LOCAL_WORLD_SIZE"])) > gpus:
+                raise UsageError(f"{here} processes need a GPU each; --device {args.device} gives them {gpus}")
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
         atexit.register(dist.destroy_process_group)
     return replace(args, seed=int(env_seeds(args.seed, 0, WORLD)[RANK])) if RANK else args
@@ -709,6 +720,7 @@ def graphed(function: Callable, agent: Agent, device: torch.device) -> Callable:
         return function
     calls, graphs, pool, networks = Counter[str](), {}, torch.cuda.graph_pool_handle(), networks_of(agent)
     torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
+    warnings.filterwarnings("ignore", ".*capturable=True")  # Adam objects to the plain calls that come first
 
     def replay(*inputs: Any) -> Any:
         key = repr((tree_map_only(Tensor, Tensor.size, inputs), [x.training for x in networks.children()]))
@@ -827,8 +839,8 @@ class Run(ExitStack):
     def record_update(self, metrics: dict[str, Any]) -> None:
         self.updates += 1
         for name, value in metrics.items():  # summed on the device, so that nothing waits for it
-            self.totals[name] += torch.as_tensor(value).detach().float().mean()
-            self.counts[name] += 1
+            self.totals[name] += (value := torch.as_tensor(value)).detach().sum(dtype=torch.float32)
+            self.counts[name] += value.numel()
 
     def record_step(self, episodes: list[tuple[int, float, int]], **schedules: Any) -> None:
         """Under torchrun, the processes pool their episodes and stop signals after each rollout."""

@@ -29,6 +29,7 @@ import shlex
 import signal
 import sys
 import time
+import warnings
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
@@ -49,7 +50,7 @@ import torch.nn.functional as F
 import tyro
 from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv, NoopResetEnv, WarpFrame
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map, tree_map_only
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map, tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -113,7 +114,7 @@ class Args:
     device: Free[str] = "auto"  # cpu, cuda, cuda:1, mps; auto is CUDA if there is one, else the CPU
     precision: Free[Literal["auto", "fp32", "bf16"]] = "auto"  # auto is bf16 for Atari on a CPU that has it, else fp32
     threads: Free[Size | Literal["auto"]] = "auto"  # cores to use; auto is PyTorch's choice
-    compile: Free[bool] = False  # run the loss through torch.compile
+    compile: Free[bool] = False  # run the update through torch.compile
     cuda_graphs: Free[bool] = False  # replay acting and learning as CUDA graphs
 
 
@@ -142,7 +143,7 @@ def train(args: Args) -> dict[str, Any]:
     if args.evaluate:
         return evaluate_saved(args, envs, agent, Path(args.evaluate))
     buffer = ReplayBuffer(args, envs.row_shape, envs.dtype, agent.device)
-    update = graphed(partial(learn, args, agent, buffer), agent, buffer.device)
+    burst = graphed(partial(learn, args, agent, buffer), agent, buffer.device)
     warm_up = max(args.learning_starts, args.n_step * args.num_envs)
 
     with Run(args, envs, agent, buffer, warm_up) as run:
@@ -160,8 +161,8 @@ def train(args: Args) -> dict[str, Any]:
                         for encoder in (x for x in networks_of(agent).modules() if isinstance(x, Encoder)):
                             encoder.center(frames)
                     agent.optimizer.param_groups[0]["lr"].fill_(learning_rate)
-                    for _ in range(args.gradient_steps):
-                        run.record_update(update())
+                    for metrics in burst():
+                        run.record_update(metrics)
                 if step % args.target_network_frequency == 0:
                     agent.sync_target()
 
@@ -172,9 +173,10 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish()
 
 
-def learn(args: Args, agent: Agent, buffer: ReplayBuffer) -> dict[str, Tensor]:
-    """One update. It stays on the device, so that it can be a CUDA graph."""
-    return agent.update(buffer.sample(args.batch_size, args.n_step, args.gamma))
+def learn(args: Args, agent: Agent, buffer: ReplayBuffer) -> list[dict[str, Tensor]]:
+    """One burst of updates, whose batches are drawn at once. It stays on the device, so that it can be a CUDA graph."""
+    drawn = buffer.sample(args.gradient_steps * args.batch_size, args.n_step, args.gamma)
+    return [agent.update(batch) for batch in map(Batch, *(x.split(args.batch_size) for x in drawn))]
 
 
 def epsilon_at(args: Args, step: int, planned: int) -> float:
@@ -209,8 +211,6 @@ class Agent:
         lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
         weights = self.online.parameters()
         self.optimizer = torch.optim.Adam(weights, lr, eps=args.adam_eps, fused=True, capturable=args.cuda_graphs)
-        if args.compile:
-            self.loss = torch.compile(self.loss)  # type: ignore[method-assign]
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
@@ -227,8 +227,8 @@ class Agent:
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
         """One step of Adam. Whatever this returns is logged, as its mean."""
-        loss, q_values = self.loss(batch)
         self.optimizer.zero_grad()
+        loss, q_values = self.loss(batch)
         loss.backward()
         self.optimizer.step()
         return {"td_loss": loss.detach(), "q_values": q_values}
@@ -370,8 +370,8 @@ class ReplayBuffer:
         return len(self.oldest_frame) * self.num_envs
 
     def add_frames(self, frames: np.ndarray) -> np.ndarray:
-        earlier, ring = self.frames_added + np.arange(len(frames)), self.data["frames"]
-        ring[1 + earlier % self.capacity] = torch.as_tensor(frames, dtype=ring.dtype, device=self.device)
+        earlier = self.frames_added + np.arange(len(frames))
+        put(self.data["frames"], 1 + earlier % self.capacity, frames)
         self.frames_added += len(frames)
         return 1 + earlier
 
@@ -381,8 +381,9 @@ class ReplayBuffer:
         numbers = np.column_stack([self.stacks, self.add_frames(t.next_obs[:, -1])])  # [E, K + 1]
         self.stacks = np.where(t.reset[:, None], 0, numbers[:, 1:])
         columns = t._asdict() | {"slots": np.where(numbers > 0, 1 + (numbers - 1) % self.capacity, 0)}
+        row = self.rows_added % self.size
         for name in columns.keys() & self.data.keys():
-            self.data[name][self.rows_added % self.size :][: self.num_envs] = torch.as_tensor(columns[name])
+            put(self.data[name], slice(row, row + self.num_envs), columns[name])
         self.rows_added += self.num_envs
         self.oldest_frame.append(int(numbers[numbers > 0].min()))
         while self.oldest_frame[0] <= self.frames_added - self.capacity:  # an episode takes one frame more than steps
@@ -413,14 +414,14 @@ class ReplayBuffer:
         return Batch(*(x.to(self.learner) for x in (obs, data["action"][first], reward, next_obs, discount)))
 
     def state_dict(self) -> dict[str, Any]:
-        # The trip through NumPy keeps torch.save from writing the unused rest of each tensor.
-        data = {name: torch.from_numpy(x[: 1 + self.frames_added].cpu().numpy()) for name, x in self.data.items()}
+        data = {name: pieces(x[: 1 + self.frames_added]) for name, x in self.data.items()}
         return {"data": data, "added": (self.rows_added, self.frames_added), "oldest_frame": list(self.oldest_frame)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, saved in state["data"].items():
-            self.data[name][tuple(map(slice, saved.shape))] = saved
-        self.data["frames"][..., state["data"]["frames"].shape[-1] :] = 1  # a mask that release 0.2.0 did not obey
+            fill_from(saved, self.data[name])
+        width = tree_leaves(state["data"]["frames"])[0].shape[-1]
+        self.data["frames"][..., width:] = 1  # a mask that release 0.2.0 did not obey
         self.rows_added, self.frames_added = state["added"]
         self.oldest_frame.extend(state["oldest_frame"])
         self.recount()
@@ -739,6 +740,7 @@ def make_agent(args: Args, envs: Environments) -> Agent:
         raise UsageError(f"PyTorch cannot use {name} ({error!s:.100}); try --device cpu") from error
     if name.startswith("cuda"):
         torch.cuda.set_stream(torch.cuda.Stream(name))  # the default stream cannot be captured
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False  # repeatable, and true fp32
     elif args.cuda_graphs:
         raise UsageError("no CUDA device is in use; give --no-cuda-graphs")
     bf16 = envs.atari and name == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
@@ -751,7 +753,21 @@ def make_agent(args: Args, envs: Environments) -> Agent:
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(args.seed)
     args = replace(envs.args, device=name, precision=precision, threads=torch.get_num_threads())
-    return Agent(args, envs.obs_shape, envs.num_actions, torch.device(name), envs.white)
+    agent = Agent(args, envs.obs_shape, envs.num_actions, torch.device(name), envs.white)
+    return compiled(agent) if args.compile else agent
+
+
+def compiled(agent: Any) -> Agent:
+    def check(optimizer: Any, *_: Any) -> None:  # or a backward() that follows a graph break is silently dropped
+        if all(weight.grad is None for group in optimizer.param_groups for weight in group["params"]):
+            raise UsageError("--compile lost a gradient at a graph break: a print() in a loss, or zero_grad() after it")
+
+    for optimizer in (part for part in parts_of(agent).values() if isinstance(part, torch.optim.Optimizer)):
+        optimizer.register_step_pre_hook(check)
+    torch._dynamo.config.trace_autograd_ops = True  # so that a loss and its gradient compile together
+    options: Any = {"cpp_wrapper": agent.device.type == "cpu"}
+    agent.update = torch.compile(agent.update, options=options)
+    return agent
 
 
 def buffer_device(gib: float, device: torch.device, cure: str) -> torch.device:
@@ -768,6 +784,7 @@ def graphed(function: Callable, agent: Agent, device: torch.device) -> Callable:
         return function
     calls, graphs, pool, networks = Counter[str](), {}, torch.cuda.graph_pool_handle(), networks_of(agent)
     torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
+    warnings.filterwarnings("ignore", ".*capturable=True")  # Adam objects to the plain calls that come first
 
     def replay(*inputs: Any) -> Any:
         key = repr((tree_map_only(Tensor, Tensor.size, inputs), [x.training for x in networks.children()]))
@@ -881,8 +898,8 @@ class Run(ExitStack):
     def record_update(self, metrics: dict[str, Any]) -> None:
         self.updates += 1
         for name, value in metrics.items():  # summed on the device, so that nothing waits for it
-            self.totals[name] += torch.as_tensor(value).detach().float().mean()
-            self.counts[name] += 1
+            self.totals[name] += (value := torch.as_tensor(value)).detach().sum(dtype=torch.float32)
+            self.counts[name] += value.numel()
 
     def next_steps(self) -> range:
         """The number of each environment's coming step. None counts while a resume refills the replay that it lost."""
@@ -1018,6 +1035,24 @@ def atomic(path: Path, mode: str) -> Iterator[Any]:
         file.flush()
         os.fsync(file.fileno())
     path.with_name("saving.partial").replace(path)  # until this line the previous file stays whole
+
+
+def put(x: Tensor, index: Any, values: np.ndarray) -> None:
+    if x.device.type == "cpu":  # a small write takes NumPy a fraction of PyTorch's time
+        x.numpy()[index] = values
+    else:
+        x[index] = torch.as_tensor(values, dtype=x.dtype, device=x.device)
+
+
+def pieces(x: Tensor) -> list[Tensor]:
+    """Views of about 64 MiB with storages of their own, which torch.save fetches from a GPU one at a time."""
+    return [torch.from_dlpack(piece) for piece in x.chunk(1 + x.nbytes // 2**26)]
+
+
+def fill_from(saved: Any, x: Tensor) -> None:
+    for piece in tree_leaves(saved):
+        x[tuple(map(slice, piece.shape))] = piece
+        x = x[len(piece) :]
 
 
 def load(path: Path, replay: bool = False) -> dict[str, Any]:

@@ -28,6 +28,7 @@ import shlex
 import signal
 import sys
 import time
+import warnings
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
@@ -123,7 +124,7 @@ class Args:
     device: Free[str] = "auto"  # cpu, cuda, cuda:1, mps; auto is CUDA if there is one, else the CPU
     precision: Free[Literal["auto", "fp32", "bf16"]] = "auto"  # auto is fp32; bf16 applies to the hidden layers
     threads: Free[Size | Literal["auto"]] = "auto"  # cores to use; auto is PyTorch's choice
-    compile: Free[bool] = False  # run the loss through torch.compile
+    compile: Free[bool] = False  # run the update through torch.compile
     cuda_graphs: Free[bool] = False  # replay acting and learning as CUDA graphs
 
 
@@ -193,8 +194,6 @@ class Agent:
         self.rewards = deque[float](maxlen=1_000)  # the latest, for a `Policy` that is not told its own
         lr = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
         self.optimizer = torch.optim.Adam(self.online.parameters(), lr, fused=True, capturable=args.cuda_graphs)
-        if args.compile:
-            self.loss = torch.compile(self.loss)  # type: ignore[method-assign]
 
     @torch.no_grad()
     def act(self, rows: dict[str, Tensor], state: Any = None) -> tuple[Tensor, Any]:
@@ -446,16 +445,15 @@ class SequenceReplay:
         self.rows_added = self.room = 0  # `room` is for the steps of any window so far
 
     def write(self, lanes: np.ndarray, rows: dict[str, Any]) -> None:
-        slots = torch.as_tensor(lanes * self.size + self.added[lanes] % self.size, device=self.device)
         for name, x in (rows | {"age": self.age}).items():
-            self.data[name].flatten(0, 1)[slots] = torch.as_tensor(x[lanes], device=self.device)
+            put(self.data[name], (lanes, self.added[lanes] % self.size), x[lanes])
         self.added[lanes] += 1
 
     def add(self, rows: dict[str, Any], next_rows: dict[str, Any], ended: np.ndarray) -> None:
         if not self.age.all():  # an episode's first step also stores the row that it starts from
             self.write(self.lanes[self.age == 0], rows)
         length, self.age = self.age % self.window + 1, self.age + 1
-        self.data["length"][self.lanes, (self.added - length) % self.size] = torch.as_tensor(length, device=self.device)
+        put(self.data["length"], (self.lanes, (self.added - length) % self.size), length)
         self.write(self.lanes, next_rows)
         self.recount(int(self.age.max()))
         self.age[ended] = 0
@@ -491,13 +489,13 @@ class SequenceReplay:
         return Batch(rows, ((burn_in <= t) & (t < steps))[:-1].to(device))
 
     def state_dict(self) -> dict[str, Any]:
-        used = int(self.added.max())  # the copies keep torch.save from writing the unused rest
-        data = {name: x[:, :used].to("cpu", copy=used < self.size) for name, x in self.data.items()}
+        data = {name: [pieces(lane[: self.added.max()]) for lane in x] for name, x in self.data.items()}
         return {"data": data, "counts": [self.added.tolist()], "room": self.room}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, saved in state["data"].items():
-            self.data[name][:, : saved.shape[1]] = saved
+            for part, lane in zip(saved, self.data[name], strict=True):
+                fill_from(part, lane)
         if "legal" in self.data.keys() - state["data"].keys():  # a mask that release 0.2.0 did not obey
             self.data["legal"].fill_(1)
         self.added = np.array(state["counts"][0])
@@ -766,6 +764,7 @@ def make_agent(args: Args, envs: Environments) -> Agent:
         raise UsageError(f"PyTorch cannot use {name} ({error!s:.100}); try --device cpu") from error
     if name.startswith("cuda"):
         torch.cuda.set_stream(torch.cuda.Stream(name))  # the default stream cannot be captured
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False  # repeatable, and true fp32
     elif args.cuda_graphs:
         raise UsageError("no CUDA device is in use; give --no-cuda-graphs")
     precision = "fp32" if args.precision == "auto" else args.precision
@@ -780,6 +779,19 @@ def make_agent(args: Args, envs: Environments) -> Agent:
     agent = Agent(args, envs.parts, envs.num_actions, torch.device(name))
     if args.convs and not (args.resume or args.evaluate or any(type(x) is nn.Conv2d for x in agent.online.modules())):
         raise UsageError("--convs has no effect: this task has no image as large as a kernel")
+    return compiled(agent) if args.compile else agent
+
+
+def compiled(agent: Any) -> Agent:
+    def check(optimizer: Any, *_: Any) -> None:  # or a backward() that follows a graph break is silently dropped
+        if all(weight.grad is None for group in optimizer.param_groups for weight in group["params"]):
+            raise UsageError("--compile lost a gradient at a graph break: a print() in a loss, or zero_grad() after it")
+
+    for optimizer in (part for part in parts_of(agent).values() if isinstance(part, torch.optim.Optimizer)):
+        optimizer.register_step_pre_hook(check)
+    torch._dynamo.config.trace_autograd_ops = True  # so that a loss and its gradient compile together
+    options: Any = {"cpp_wrapper": agent.device.type == "cpu"}
+    agent.update = torch.compile(agent.update, dynamic=agent.args.memory != "none", options=options)  # lengths vary
     return agent
 
 
@@ -797,6 +809,7 @@ def graphed(function: Callable, agent: Agent, device: torch.device) -> Callable:
         return function
     calls, graphs, pool, networks = Counter[str](), {}, torch.cuda.graph_pool_handle(), networks_of(agent)
     torch.compiler.config.force_cudagraph_gc = True  # freeing an earlier run's graph would break a capture
+    warnings.filterwarnings("ignore", ".*capturable=True")  # Adam objects to the plain calls that come first
 
     def replay(*inputs: Any) -> Any:
         key = repr((tree_map_only(Tensor, Tensor.size, inputs), [x.training for x in networks.children()]))
@@ -910,8 +923,8 @@ class Run(ExitStack):
     def record_update(self, metrics: dict[str, Any]) -> None:
         self.updates += 1
         for name, value in metrics.items():  # summed on the device, so that nothing waits for it
-            self.totals[name] += torch.as_tensor(value).detach().float().mean()
-            self.counts[name] += 1
+            self.totals[name] += (value := torch.as_tensor(value)).detach().sum(dtype=torch.float32)
+            self.counts[name] += value.numel()
 
     def next_steps(self) -> range:
         """The number of each environment's coming step. None counts while a resume refills the replay that it lost."""
@@ -1047,6 +1060,24 @@ def atomic(path: Path, mode: str) -> Iterator[Any]:
         file.flush()
         os.fsync(file.fileno())
     path.with_name("saving.partial").replace(path)  # until this line the previous file stays whole
+
+
+def put(x: Tensor, index: Any, values: np.ndarray) -> None:
+    if x.device.type == "cpu":  # a small write takes NumPy a fraction of PyTorch's time
+        x.numpy()[index] = values
+    else:
+        x[index] = torch.as_tensor(values, dtype=x.dtype, device=x.device)
+
+
+def pieces(x: Tensor) -> list[Tensor]:
+    """Views of about 64 MiB with storages of their own, which torch.save fetches from a GPU one at a time."""
+    return [torch.from_dlpack(piece) for piece in x.chunk(1 + x.nbytes // 2**26)]
+
+
+def fill_from(saved: Any, x: Tensor) -> None:
+    for piece in tree_leaves(saved):
+        x[tuple(map(slice, piece.shape))] = piece
+        x = x[len(piece) :]
 
 
 def load(path: Path, replay: bool = False) -> dict[str, Any]:

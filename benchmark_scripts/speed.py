@@ -1,4 +1,4 @@
-"""Measure speed and memory beside Stable-Baselines3 and sb3-contrib, and learning times. Use a quiet Linux machine.
+"""Measure speed and memory beside Stable-Baselines3, sb3-contrib and SBX, and learning times, on a quiet Linux host.
 
 python benchmark_scripts/speed.py throughput
 python benchmark_scripts/speed.py memory
@@ -14,8 +14,8 @@ import signal
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -23,71 +23,17 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 import tyro
-from toolkit.machine import ALGOS, CORES, HOME, RESULTS, hardware, run
+from toolkit.contest import CASES, Algorithm, Preset, contenders, measure, settings
+from toolkit.machine import ALGOS, RESULTS, hardware, run
 from toolkit.tables import Row, read_rows, write_rows
 
-STEPS_PER_UPDATE = {"qrdqn": 4, "dqn": 4, "ddpg": 1, "sacd": 1, "speedrun": 32}
-PEER_ENVS = {"qrdqn": (1, 8), "dqn": (1, 8), "ppo": (8,), "control": (1,), "ddpg": (1, 4)}  # usual, and ours
-OUR_FLAGS = {  # as in most of a full run, and as the peer has it
-    "qrdqn": "--exploration-fraction 0",
-    "dqn": "--exploration-fraction 0",
-    "ddpg": "--policy-frequency 1",
-}
 Atari = Literal["speedrun", "qrdqn", "dqn", "ppo"]
-Algorithm = Literal["qrdqn", "dqn", "ppo", "control", "ddpg", "sacd", "speedrun"]
-
-
-def script_of(algorithm: Algorithm) -> Path:
-    return ALGOS / "ppo_control.py" if algorithm == "control" else min(ALGOS.glob(f"{algorithm}_*.py"))
-
-
-def timed_run(script: Path, flags: str) -> Row:
-    """A script's speed and updates between the first and the last row of its log."""
-    with tempfile.TemporaryDirectory() as folder:
-        result = run(script, f"{flags} --eval-episodes 0 --run-dir", folder)
-        first, *_, last = read_rows(Path(folder, "progress.csv"))
-    steps, seconds, updates = (float(last[key]) - float(first[key]) for key in ("step", "seconds", "updates"))
-    return result | {"steps_per_second": steps / seconds, "updates": int(updates)}
-
-
-def measure(algorithm: Algorithm, peer: bool, flags: str, timed: int, untimed: int = 1024) -> Row:
-    """One run of the default task at the reference settings. Updates begin 256 steps before the timed part."""
-    flags += f" --total-timesteps {untimed + timed} --threads {CORES}"
-    if algorithm == "ppo":  # the untimed part is one rollout
-        flags, expected = f"{flags} --num-steps {untimed // 8}", 16 * timed // untimed
-    elif algorithm == "control":  # so too here, in minibatches of 64 steps
-        minibatches = max(1, untimed // 64)
-        flags += f" --num-steps {untimed} --num-minibatches {minibatches}"
-        expected = 10 * minibatches * timed // untimed
-    else:
-        flags, expected = f"{flags} --learning-starts {max(0, untimed - 256)}", timed // STEPS_PER_UPDATE[algorithm]
-    if peer:
-        result = run(HOME / "peers.py", f"{flags} --algorithm {algorithm} --timed-steps {timed}")
-    else:
-        flags += f" {OUR_FLAGS.get(algorithm, '')}"
-        result = timed_run(script_of(algorithm), f"{flags} --log-frequency {untimed}")
-    if result["updates"] != expected:
-        sys.exit(f"error: {algorithm} {flags} made {result['updates']} updates in {timed} steps: not comparable")
-    return result
-
-
-def contenders(algorithm: Algorithm, device: str, extras: bool) -> dict[str, str]:
-    """Names and flags. Speeds are compared with the first."""
-    peers = enumerate(PEER_ENVS.get(algorithm, ())[: 2 if extras or device != "cpu" else 1])
-    found = {f"peer {envs} envs" if i else "peer": f"--num-envs {envs}" for i, envs in peers}
-    found["ours fp32"] = "--precision fp32"
-    if device != "cpu":
-        found["ours fp32 graphs"] = "--precision fp32 --cuda-graphs"
-    if extras and algorithm in ("ddpg", "control"):
-        found["ours fp32 compiled"] = "--precision fp32 --compile"
-    if extras and (device != "cpu" or torch.cpu.get_capabilities().get("avx512_bf16")):
-        found["ours bf16"] = "--precision bf16"
-    common = f" --device {device}" + " --buffer-size 100000" * (algorithm in STEPS_PER_UPDATE)
-    return {name: flags + common for name, flags in found.items()}
+KEY = ("algorithm", "preset", "task")
 
 
 def throughput(
     algorithms: tuple[Algorithm, ...] = get_args(Algorithm),
+    presets: tuple[Preset, ...] = get_args(Preset),
     rounds: int = 3,
     steps: int = 2048,
     device: str = "cpu",
@@ -96,45 +42,53 @@ def throughput(
     task: str | None = None,
     out: Path = RESULTS,
 ) -> None:
-    """Steps a second at the reference settings. Each round runs every contender once, for `steps` timed steps.
+    """Steps a second of each script under each preset. Each round runs every contender once.
 
-    SAC-discrete gets an eighth of the steps, and the speedrun eight times as many. `control` is ppo_control.py.
-    `extras` adds bf16, `control` and DDPG compiled, and on a CPU the peer with our number of environments. No run
-    starts after `minutes`. `task` replaces Pong or Pendulum.
+    `control` is ppo_control.py. `steps` are timed, or more of a quick script and fewer of a slow one. `extras` adds
+    --compile, bf16, SBX if it is installed, and Stable-Baselines3 with our number of environments. No run starts after
+    `minutes`. `task` replaces the presets' own. In the table in `out`, only the cases that are timed are replaced.
     """
     if steps <= 0 or steps % (1024 if steps > 1024 else 32) or rounds <= 0:
         sys.exit("error: --steps must be a positive multiple of 32, and above 1024 of 1024; --rounds must be positive")
+    if not (cases := [case for case in CASES if case[0] in algorithms and case[1] in presets]):
+        sys.exit("error: none of those scripts has one of those presets")
     deadline, machine, failed = time.monotonic() + 60 * minutes, hardware(device), False
-    rows: dict[str, list[Row]] = {algorithm: [] for algorithm in algorithms}
-    for i, algorithm in itertools.product(range(rounds), algorithms):
-        timed = {"sacd": steps // 8, "speedrun": steps * 8}.get(algorithm, steps)
-        for name, flags in contenders(algorithm, device, extras).items():
+    path, rows, untimed = out / f"throughput_{device}.csv", list[Row](), min(1024, steps)
+    earlier = read_rows(path) if path.exists() else []
+    for i, (algorithm, preset) in itertools.product(range(rounds), cases):
+        timed = int(steps * CASES[algorithm, preset].length) if steps > 1024 else steps
+        for name, flags in contenders(algorithm, preset, device, extras).items():
             if time.monotonic() > deadline:
-                print(f"out of time for round {i + 1} of {algorithm}, {name}")
+                print(f"out of time for round {i + 1} of {algorithm} {preset}, {name}")
                 continue
             flags += f" --env-id {task}" if task else ""
             try:
-                result = measure(algorithm, name.startswith("peer"), flags, timed, min(1024, max(steps, timed)))
+                result = measure(algorithm, name, flags, timed, untimed)
             except SystemExit as error:  # the others are still worth their time
                 print(error, file=sys.stderr)
                 failed = True
                 continue
-            rows[algorithm].append({"round": i + 1, "name": name, "steps_per_second": result["steps_per_second"]})
-            write_rows(
-                out / f"{algorithm}_throughput_{device}.csv", [x | {"hardware": machine} for x in rows[algorithm]]
-            )
-    for algorithm in algorithms:
-        summarize(algorithm, rows[algorithm], next(iter(contenders(algorithm, device, extras))))
+            row = {"algorithm": algorithm, "preset": preset, "task": settings(algorithm, flags).env_id, "round": i + 1}
+            row |= {"name": name} | {key: result[key] for key in ("steps_per_second", "untimed_seconds")}
+            rows.append(row | {"hardware": machine})
+            earlier = [old for old in earlier if any(old[key] != row[key] for key in KEY)]
+            write_rows(path, earlier + rows)
+    summarize(rows)
     if failed:
         sys.exit("error: some runs failed")
 
 
-def summarize(algorithm: str, rows: list[Row], baseline: str) -> None:
-    base = {row["round"]: row["steps_per_second"] for row in rows if row["name"] == baseline}
-    for name in dict.fromkeys(row["name"] for row in rows):
-        speeds = {row["round"]: row["steps_per_second"] for row in rows if row["name"] == name}
-        ratio = statistics.median([x / base[i] for i, x in speeds.items() if i in base] or [math.nan])
-        print(f"{algorithm:8} {name:18} {statistics.median(speeds.values()):7.1f} steps/s  {ratio:.2f}x {baseline}")
+def summarize(rows: list[Row]) -> None:
+    """Each contender's median speed, and the median and range of its rounds' ratios to the case's first."""
+    cases = defaultdict[str, dict](lambda: defaultdict(dict))
+    for row in rows:
+        cases[" ".join(row[key] for key in KEY)][row["name"]][row["round"]] = float(row["steps_per_second"])
+    for case, speeds in cases.items():
+        baseline, base = next(iter(speeds.items()))
+        for name, own in speeds.items():
+            ratios = [x / base[i] for i, x in own.items() if i in base] or [math.nan]
+            ratio = f"{statistics.median(ratios):.2f}x {baseline} ({min(ratios):.2f} to {max(ratios):.2f})"
+            print(f"{case:40} {name:26} {statistics.median(own.values()):7.1f} steps/s  {ratio}")
 
 
 def memory(
@@ -144,7 +98,7 @@ def memory(
     rows = []
     for name, size in [("ours", size) for size in sizes] + [("peer", size) for size in peer_sizes]:
         flags = f"--device cpu --num-envs 8 --buffer-size {size}"
-        peak = measure("qrdqn", name == "peer", flags, 64, size + 256)["peak_gib"]
+        peak = measure("qrdqn", "SB3" if name == "peer" else name, flags, 64, size + 256)["peak_gib"]
         rows.append({"name": name, "transitions": size, "peak_gib": peak})
         print(f"{name:5} {size:9} transitions  {peak:.2f} GiB", flush=True)
     write_rows(out / "qrdqn_memory.csv", rows)
@@ -152,8 +106,7 @@ def memory(
 
 def priorities(size: int = 1_000_000, steps: int = 1024, out: Path = RESULTS) -> None:
     """What `size` priorities add to a step of DQN at the reference settings."""
-    step_ms = 1000 / measure("dqn", False, "--device cpu --buffer-size 100000", steps)["steps_per_second"]
-    sys.path.append(str(ALGOS))
+    step_ms = 1000 / measure("dqn", "ours", "--device cpu --buffer-size 100000", steps)["steps_per_second"]
     dqn, obs, no = importlib.import_module("dqn_atari"), np.zeros((4, 1, 1), np.uint8), np.zeros(4, bool)
     args, seconds = dqn.Args(buffer_size=size, num_envs=4), []
     for kind in (dqn.ReplayBuffer, dqn.PrioritizedReplay):  # frames of one byte: priorities never touch them

@@ -9,11 +9,12 @@ from dataclasses import is_dataclass
 from unittest import mock
 
 import pytest
-import torch
+import torch._dynamo
 import tyro
 from helpers import REFERENCES, ROOT, is_atari, is_dqn, off_policy
 
-os.environ["PYTHONPATH"] = str(ROOT / "tests")  # for toy_envs and sitecustomize in other processes
+# For toy_envs and sitecustomize in other processes.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
 gc.set_threshold(200_000)
 FAMILIES = {"atari": is_atari, "dqns": is_dqn, "off_policy": off_policy}
 
@@ -63,6 +64,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    torch._dynamo.config.trace_autograd_ops = False  # a script's --compile turns it on
 
 
 @pytest.fixture

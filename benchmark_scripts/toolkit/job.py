@@ -47,6 +47,7 @@ class Job:
     folder: Path
     cores: int = 1
     process: subprocess.Popen | None = None
+    stale_config: int = 0  # the inode of the config.json that the script found
 
     @property
     def log(self) -> Path:
@@ -59,6 +60,15 @@ class Job:
     @property
     def edited(self) -> bool:
         return not self.script.exists() or digest(self.script) != self.digest
+
+    def config_inode(self) -> int:
+        with suppress(FileNotFoundError):
+            return (self.folder / "config.json").stat().st_ino
+        return 0
+
+    def setting_up(self) -> bool:
+        """A script writes a new config.json once it has taken its replay's memory."""
+        return self.running() and self.config_inode() in (0, self.stale_config)
 
     def failure(self) -> str:
         lines = self.log.read_text(errors="replace").strip().splitlines() if self.log.exists() else []
@@ -92,6 +102,7 @@ class Job:
             if cpus:
                 os.sched_setaffinity(0, cpus)
 
+        self.stale_config = self.config_inode()
         self.note(f"$ {shlex.join(command)}")
         with self.log.open("a") as log:
             options: Any = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "start_new_session": bool(cpus)}

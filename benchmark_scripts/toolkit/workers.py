@@ -78,6 +78,10 @@ class Pool:
             sys.exit(128 + self.signals[0])
 
     def start(self, job: Job) -> None:
+        """Runs on one GPU start in turn, so that each sees what the others' replays have left of it."""
+        gpu = self.free[0]["gpu"]
+        while gpu and not self.signals and any(x.setting_up() for x, place in self.running if place["gpu"] == gpu):
+            time.sleep(POLL_SECONDS)
         job.start(**self.free[0])
         self.running.append((job, self.free.pop(0)))
 

@@ -150,7 +150,7 @@ def quick(script):
     return tiny_atari(script) if is_speedrun(script) else counter(script)
 
 
-BUILT = "        if args.compile:\n"
+BUILT = "        self.online = "
 MORE = """        self.extra, self.others = nn.Linear(1, 1), [nn.Linear(1, 1)]
         self.scale = torch.ones((), requires_grad=True)
         weights = [*self.extra.parameters(), *self.others[0].parameters(), self.scale]

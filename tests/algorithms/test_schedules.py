@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, column, counter, is_ddpg, off_policy
+from helpers import CPU, checkpoint, column, counter, is_ddpg, off_policy, tiny
 
 PERIODS = "--learning-starts 24 --total-timesteps 1224 --train-frequency 4 --target-network-frequency 50 --run-dir run"
 
@@ -18,6 +18,16 @@ def test_periods_ignore_the_number_of_environments(script, train, interrupted, s
         interrupted(f"{counter(script)} {PERIODS} --num-envs {num_envs}", 530)
     result = train("--resume run" if resumed else f"{counter(script)} {PERIODS} --num-envs {num_envs}")
     assert (result["steps"], result["updates"], len(updates), len(copies)) == (1224, 300, 300, 24)
+
+
+@pytest.mark.dqns
+def test_a_burst_drawn_at_once_equals_its_updates_one_by_one(script, train):
+    for name, period, updates in [("burst", 8, 4), ("singles", 2, 1)]:  # eight steps are stored at a time
+        flags = f"--num-envs 8 --train-frequency {period} --gradient-steps {updates} --target-network-frequency 16"
+        assert (
+            train(f"{tiny(script)} {flags} --learning-starts 16 --total-timesteps 64 --run-dir {name}")["updates"] == 24
+        )
+    torch.testing.assert_close(*(checkpoint(x)["agent"]["online"] for x in ("burst", "singles")), rtol=0, atol=0)
 
 
 @pytest.mark.dqns

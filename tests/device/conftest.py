@@ -41,10 +41,9 @@ def card():
 
 
 @pytest.fixture(autouse=True)
-def gpu(request, monkeypatch):
+def gpu(request):
     if request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = False, True  # as in a new process
         if request.config.option.device == "cpu":
             request.getfixturevalue("card")
         elif not torch.cuda.is_available():

@@ -318,12 +318,49 @@ def test_a_compiled_run_matches_compiles_before_a_capture_and_loads_without_comp
         frames.clear()
         train(f"{tiny(script)} --total-timesteps 80 --log-frequency 20 --run-dir {name} {flag}")
     assert 0 < frames[2] == frames[-1]
-    compiled_part = {"ddpg_continuous": "critic_backward", "ppo_control": "update"}.get(script.__name__, "loss")
-    assert [function.__name__ for (function,) in compiles].count(compiled_part) == 1
+    assert [function.__name__ for (function,) in compiles].count("update") == 1
     compiled, eager = (column(name, "progress", main_loss(script)) for name in ("compiled", "eager"))
     assert compiled == pytest.approx(eager, rel=1e-4)
     torch.testing.assert_close(checkpoint("compiled")["agent"]["online"], checkpoint("eager")["agent"]["online"])
     assert train("--resume compiled --no-compile --total-timesteps 100")["updates"] == 25
+
+
+@pytest.mark.once
+def test_compiling_loses_no_gradient_where_an_edit_breaks_the_graph(script, train, monkeypatch):
+    """Without the check in `compiled`, this run goes on and learns nothing. With it, PyTorch runs that part eagerly."""
+
+    def clipped(self, batch):
+        loss, metrics = self.loss(batch)
+        self.optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.online.parameters(), 1)
+        self.optimizer.step()
+        return metrics
+
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend="eager"))
+    monkeypatch.setattr(script.Agent, "update", clipped)
+    for name in ("no-compile", "compile"):
+        train(f"{tiny(script)} --total-timesteps 40 --{name} --run-dir {name}")
+    torch.testing.assert_close(*(checkpoint(name)["agent"]["online"] for name in ("no-compile", "compile")))
+
+
+@pytest.mark.scripts("qrdqn_atari", "ddpg_continuous", "sacd_rnn_pomdp")
+def test_a_replay_leaves_the_card_in_pieces_and_comes_back_whole(script, card, interrupted, spy, train):
+    x = torch.randint(256, (130, 2**20), dtype=torch.uint8)
+    pieces = script.pieces(x[:129])
+    assert [piece.untyped_storage().nbytes() for piece in pieces] == [43 * 2**20] * 3
+    assert [piece.data_ptr() for piece in pieces] == [x[i].data_ptr() for i in (0, 43, 86)]  # no copies
+    script.fill_from(pieces, back := torch.zeros_like(x))
+    assert torch.equal(back[:129], x[:129]) and not back[129].any()
+
+    runs, loads = spy(script.Run, "suspend"), spy(script, "fill_from")
+    interrupted(f"{flags(script)} --run-dir run", 30)
+    card.transfers.clear()
+    runs[0][0].buffer.state_dict()
+    assert not card.transfers
+    train("--resume run")
+    assert loads and all(x.untyped_storage().resizable() is False for saved, _ in loads for x in saved)  # mapped
 
 
 def test_denormal_floats_count_as_zero(script, train):

@@ -51,6 +51,24 @@ def test_graphs_equal_eager(script, variant, compare):
     compare(flags(script, variant))
 
 
+@every_variant
+def test_the_same_seed_gives_the_same_weights_and_no_warning(script, variant, train):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for name in ("first", "second"):
+            train(f"{flags(script, variant)} --cuda-graphs --run-dir {name}")
+    torch.testing.assert_close(*(checkpoint(x)["agent"]["online"] for x in ("first", "second")), rtol=0, atol=0)
+    assert torch.backends.cudnn.deterministic and not [x for x in caught if "capturable" in str(x.message)]
+
+
+def test_fp32_convolutions_are_not_tf32(script):
+    """TF32 keeps 10 bits of each factor, which would be off by about 3e-4."""
+    args = script.parse_args(shlex.split(f"{flags(script)} --precision fp32"))
+    script.make_agent(args, script.Environments(args))
+    x, kernel = torch.randn(32, 64, 20, 20), torch.randn(64, 64, 3, 3)
+    exact, found = torch.conv2d(x.double(), kernel.double()), torch.conv2d(x.to("cuda"), kernel.to("cuda")).cpu()
+    assert (found - exact).norm() < 2e-5 * exact.norm() and not torch.backends.cudnn.allow_tf32
+
+
 @pytest.mark.scripts("qrdqn_atari")
 def test_graphs_equal_eager_in_bf16(script, compare):
     compare(f"{flags(script, 'extras')} --precision bf16", tolerance=1e-2)
@@ -78,7 +96,7 @@ def captured(script, train, monkeypatch, spy):
         inputs = found.inputs
         if not off_policy(script):  # PPO's graph is handed its minibatch
             inputs = [inputs[0]._replace(obs=inputs[0].obs * torch.rand((), device="cuda"))]
-        metrics = found.learn(*inputs)
+        (metrics,) = found.learn(*inputs) if hasattr(script.Args, "gradient_steps") else [found.learn(*inputs)]
         assert len(replays) == 1
         return {name: x.mean().item() for name, x in metrics.items()}
 

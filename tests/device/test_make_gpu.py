@@ -1,6 +1,5 @@
 """`make gpu` is rehearsed whole, so that no minute on a card is lost to a typo."""
 
-import importlib
 import os
 import shlex
 import subprocess
@@ -15,6 +14,7 @@ import pytest
 import speed
 import torch
 from helpers import ROOT, checkpoint, run_here
+from toolkit import contest, machine
 
 
 def make(*words):
@@ -30,17 +30,16 @@ def make(*words):
 def test_the_rehearsal_writes_every_result_and_its_runs_go_on(tmp_path, monkeypatch):
     """A process takes seconds to start, so all but one script and its peer are timed in this one."""
     make("gpu", "DEVICE=cpu", f"RESULTS={tmp_path}", "SPEED_SIZE=--steps 32 --rounds 1 --algorithms control")
-    monkeypatch.setattr(speed, "run", run_here)
-    monkeypatch.setattr(speed, "CORES", 1)
+    monkeypatch.setattr(machine, "run", run_here)
+    monkeypatch.setattr(machine, "CORES", 1)
     command = shlex.split(make("gpu-speed", "DEVICE=cpu", "--dry-run", "--silent", "RESULTS=."))
     others = [name for name in get_args(speed.Algorithm) if name != "control"]
     speed.tyro.cli(speed.throughput, args=[*command[3:], "--algorithms", *others])
     for name, least in {"gpu_tests": 60, "gpu_compiled": 6}.items():
         rows = speed.read_rows(Path(f"{name}.csv"))
         assert len(rows) >= least and {(row["outcome"], row["hardware"]) for row in rows} == {("passed", "no GPU")}
-    for name in get_args(speed.Algorithm):
-        rows = speed.read_rows(Path(f"{name}_throughput_cpu.csv"))
-        assert [row["name"] for row in rows] == list(speed.contenders(name, "cpu", extras=False))
+    timed = [(row["algorithm"], row["name"]) for row in speed.read_rows(Path("throughput_cpu.csv"))]
+    assert timed == [(x, name) for x in ["control", *others] for name in speed.contenders(x, "reference", "cpu", False)]
     assert [row["script"] for row in speed.read_rows(Path("pong_learning_cpu.csv"))] == ["qrdqn", "dqn", "ppo"]
     assert all(Path(f"{name}_cpu/replay.pt").exists() for name in ("qrdqn", "dqn", "ppo"))
     first = checkpoint("dqn_cpu")["counters"]["step"]
@@ -53,29 +52,30 @@ def test_the_commands_for_a_card_run_with_graphs_and_record_its_name(card, monke
     """These are the flags that the rehearsal cannot use."""
     seen = []
 
-    def timed_run(script, flags):
-        args = importlib.import_module(script.stem).parse_args(flags.split())
-        seen.append((script.stem, args.device, args.cuda_graphs))
-        steps = args.total_timesteps - 1024
-        period = speed.STEPS_PER_UPDATE.get(script.stem.split("_")[0], 6.4 if script.stem == "ppo_control" else 64)
-        return {"steps_per_second": 1, "updates": round(steps / period)}
+    def measure(algorithm, name, flags, *_):
+        args = contest.settings(algorithm, flags)
+        seen.extend([(algorithm, args.device, args.cuda_graphs)] * name.startswith("ours"))
+        return {"steps_per_second": 1, "untimed_seconds": 1}
 
     def start(name, folder, flags):
-        timed_run(speed.ALGOS / f"{name}_atari.py", flags)
+        measure(name, "ours", flags)
         return mock.MagicMock(**{"__enter__.return_value.returncode": 0})
 
-    monkeypatch.setattr(speed, "PEER_ENVS", {})
-    monkeypatch.setattr(speed, "timed_run", timed_run)
+    monkeypatch.setattr(speed, "measure", measure)
     monkeypatch.setattr(learning, "start", start)
     monkeypatch.setattr("signal.signal", mock.Mock())
     commands = [shlex.split(line) for line in make("gpu", "--dry-run", "--silent", "RESULTS=.").splitlines()]
     speed.tyro.cli(speed.throughput, args=[*commands[1][3:], "--rounds", "1"])
     speed.tyro.cli(learning.main, args=commands[2][2:])
-    scripts = [speed.script_of(name).stem for name in get_args(speed.Algorithm)]
-    assert seen[:14] == [(name, "cuda", graphs) for name in scripts for graphs in (False, True)]
-    assert seen[14:] == [(name, "cuda", True) for name in scripts[:3]]
+    expected = []
+    for name in get_args(speed.Algorithm):
+        expected += [(name, "cuda", False), (name, "cuda", True)]
+        expected += [(name, "cpu", False)] * (
+            name in ("control", "ddpg", "sacd")
+        )  # a card may lose with small networks
+    assert seen == expected + [(name, "cuda", True) for name in ("qrdqn", "dqn", "ppo")]
     results = list(Path().glob("*_cuda.csv"))
-    assert len(results) == 8 and all(speed.read_rows(x)[0]["hardware"].startswith("simulated with") for x in results)
+    assert len(results) == 2 and all(speed.read_rows(x)[0]["hardware"].startswith("simulated with") for x in results)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a card")

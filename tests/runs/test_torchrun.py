@@ -4,11 +4,31 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import two_processes
 from helpers import ROOT, checkpoint, column
+
+
+@pytest.mark.scripts("ppo_atari", "ppo_control")
+@pytest.mark.parametrize(("device", "gpus"), [("auto", 1), ("cuda", 1), ("cuda:0", 2)])
+def test_processes_that_would_share_a_card_are_refused(script, train, monkeypatch, device, gpus):
+    monkeypatch.setattr(script, "WORLD", 2)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    with pytest.raises(script.UsageError, match="2 processes need a GPU each"):
+        train(f"--device {device}")
+
+
+@pytest.mark.scripts("ppo_atari", "ppo_control")
+def test_processes_on_the_cpu_leave_the_cards_alone(script, monkeypatch):
+    monkeypatch.setattr(script, "WORLD", 2)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with mock.patch.object(script, "dist") as dist, mock.patch("atexit.register"):
+        script.join_processes(script.Args(device="cpu"))
+    assert dist.init_process_group.call_args.args == ("gloo",)
 
 
 def test_two_processes_stay_equal_stop_together_and_update_as_one_on_the_joined_batch():

@@ -24,7 +24,7 @@ def one_update(script, rows, **settings):
     else:
         agent, batch = script.Agent(args, 3, script.gym.spaces.Box(-1, 1, (2,)), CPU), (obs, obs[:, :2] / 9, *columns)
         agent.online.normalizer.observe(script.joined(obs[rows]))
-    metrics = agent.update(script.Batch(*(x[rows] for x in batch)))
+    metrics = (script.compiled(agent) if args.compile else agent).update(script.Batch(*(x[rows] for x in batch)))
     return metrics, [x.grad for x in agent.optimizer.param_groups[0]["params"]], agent.online.state_dict()
 
 

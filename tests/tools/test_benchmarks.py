@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import sys
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,13 +17,14 @@ import pytest
 import speed
 import step_time
 import sticky
-from helpers import SCRIPTS, counter, is_speedrun, tiny_atari
-from toolkit import machine, phases
+import waits
+from helpers import SCRIPTS, counter, is_speedrun, run_here, tiny_atari
+from toolkit import contest, machine, phases
 
 
 @pytest.fixture(autouse=True)
 def one_core(monkeypatch):
-    for module in (speed, pomdp, step_time, machine):
+    for module in (pomdp, step_time, machine):
         monkeypatch.setattr(module, "CORES", 1)
 
 
@@ -53,40 +55,63 @@ def test_the_bytes_of_a_step():
     assert (row["observation"], float(row["step"])) == ("49", pytest.approx((49 + 9 + 8) * 70 / 69, abs=0.01))
 
 
-def test_unequal_work_is_refused():
-    with pytest.raises(SystemExit, match="made 8 updates in 16 steps"):
-        speed.measure(
-            "dqn",
-            False,
-            "--preset classic --device cpu --gradient-steps 1 --train-frequency 2 --batch-size 1",
-            16,
-            untimed=16,
-        )
+def test_unequal_work_is_refused(monkeypatch):
+    monkeypatch.setattr(machine, "run", lambda program, flags, *x: run_here(program, f"--target-kl 1e-30 {flags}", *x))
+    with pytest.raises(SystemExit, match="made 2 updates in 16 steps"):
+        contest.measure("ppo", "ours", "--preset classic --device cpu", 16, untimed=16)
 
 
-def test_the_ratio_is_the_median_of_each_rounds(monkeypatch, capsys):
-    speeds = {True: iter([100, 50, 200]), False: iter([150, 200, 400])}
-    monkeypatch.setattr(speed.torch.cpu, "get_capabilities", lambda: {"cpu_name": "toy"})
-    monkeypatch.setattr(speed, "measure", lambda _, peer, *more: {"steps_per_second": next(speeds[peer])})
-    speed.throughput(("ppo",), out=Path())
-    assert "200.0 steps/s  2.00x" in capsys.readouterr().out
-    assert [row["name"] for row in speed.read_rows(Path("ppo_throughput_cpu.csv"))] == ["peer", "ours fp32"] * 3
+@pytest.mark.parametrize(("algorithm", "preset"), [x for x, case in contest.CASES.items() if case.peers and case.small])
+def test_a_peer_makes_as_many_updates_as_we_do(algorithm, preset, monkeypatch):
+    """test_make_gpu.py does this on Atari."""
+    monkeypatch.setattr(machine, "run", run_here)
+    smaller = "--hidden-sizes 8 8" + " --train-frequency 16 --gradient-steps 3" * ("dqn" in algorithm)
+    found = contest.contenders(algorithm, preset, "cpu", extras=True)
+    names = [name for name in found if name.startswith("SB") or name == "ours"]
+    updates = {contest.measure(algorithm, name, f"{found[name]} {smaller}", 32, 32)["updates"] for name in names}
+    assert len(names) >= 2 and len(updates) == 1 and min(updates) > 0
+
+
+def test_every_preset_is_timed():
+    presets = {name: getattr(import_module(contest.script_of(name).stem), "PRESETS", None) for name, _ in contest.CASES}
+    assert list(contest.CASES) == [(name, x) for name, found in presets.items() for x in found or ["reference"]]
+
+
+def test_the_ratio_is_the_median_of_each_rounds_and_other_cases_keep_their_rows(monkeypatch, capsys):
+    speeds = {"SB3": iter([100, 50, 200, 1, 2]), "ours": iter([150, 200, 400, 3, 4])}
+    monkeypatch.setattr(
+        speed, "measure", lambda _, x, *more: {"steps_per_second": next(speeds[x]), "untimed_seconds": 1}
+    )
+    speed.throughput(("ppo",), ("reference",), extras=False, out=Path())
+    assert "200.0 steps/s  2.00x SB3 (1.50 to 4.00)" in capsys.readouterr().out
+    for _ in range(2):
+        speed.throughput(("ppo",), ("reference",), rounds=1, extras=False, task="ALE/Qbert-v5", out=Path())
+    rows = speed.read_rows(Path("throughput_cpu.csv"))
+    assert [int(row["steps_per_second"]) for row in rows] == [100, 150, 50, 200, 200, 400, 2, 4]
 
 
 def test_a_failed_contender_and_the_deadline_lose_no_result(monkeypatch, capsys):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
 
-    def measure(algorithm, peer, *_):
+    def measure(algorithm, name, *_):
         clock.now += 60
-        return sys.exit("error: no peer") if peer else {"steps_per_second": clock.now}
+        return sys.exit("error: no peer") if name == "SB3" else {"steps_per_second": clock.now, "untimed_seconds": 1}
 
     monkeypatch.setattr(speed, "time", clock)
     monkeypatch.setattr(speed, "measure", measure)
     with pytest.raises(SystemExit, match="some runs failed"):
-        speed.throughput(("ppo", "sacd"), extras=False, minutes=4.5, out=Path())
-    for name, speeds in {"ppo": ["120", "300"], "sacd": ["180"]}.items():
-        assert [row["steps_per_second"] for row in speed.read_rows(Path(f"{name}_throughput_cpu.csv"))] == speeds
+        speed.throughput(("ppo", "sacd"), ("reference",), extras=False, minutes=4.5, out=Path())
+    rows = [(row["algorithm"], row["steps_per_second"]) for row in speed.read_rows(Path("throughput_cpu.csv"))]
+    assert rows == [("ppo", "120"), ("sacd", "180"), ("ppo", "300")]
     assert "out of time for round 2 of sacd" in capsys.readouterr().out
+
+
+def test_each_wait_is_timed_beside_the_peer(monkeypatch):
+    monkeypatch.setattr(machine, "run", run_here)
+    monkeypatch.setattr(waits, "TASKS", {"qrdqn": ["--preset classic --hidden-sizes 8"]})
+    waits.main(algorithms=("qrdqn",), rounds=1, sizes=(64,), runs=2, out=Path())
+    both = [(wait, name) for wait in ("start", "evaluate", "act", "save 64", "resume 64") for name in ("ours", "SB3")]
+    assert {(row["wait"], row["name"]) for row in speed.read_rows(Path("waits.csv"))} == {*both, ("report 2", "ours")}
 
 
 def test_a_run_that_does_not_win_is_reported_as_it_ended():

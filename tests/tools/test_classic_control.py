@@ -1,5 +1,7 @@
 """The classic-control table is of the plain algorithms at the published settings, and its peer gets the same ones."""
 
+from dataclasses import replace
+
 import classic_peer
 import pytest
 from toolkit import experiment
@@ -38,7 +40,7 @@ def test_a_row_is_plain_and_has_the_published_settings(row, settings):
 
 @pytest.mark.parametrize("row", ZOO, ids=" ".join)
 def test_the_peer_has_the_same_settings_and_by_itself_our_epsilon_and_clipping(row, settings):
-    args, peer = settings[row], classic_peer.peer_of(settings[row])
+    args, peer = settings[row], classic_peer.peer_of(replace(settings[row], device="cpu"))
     assert peer.policy.optimizer.defaults["eps"] == pytest.approx(args.adam_eps)
     assert peer.max_grad_norm == vars(args).get("max_grad_norm")
     found = (args.total_timesteps, peer.lr_schedule(1), peer.lr_schedule(0) == 0, peer.batch_size, peer.buffer_size)

@@ -27,11 +27,13 @@ MOST |= {"train_frequency": 4, "gradient_steps": 1, "num_steps": 8, "update_epoc
 MOST |= {"eval_episodes": 1, "window": 4, "burn_in": 1}
 TINY = "--total-timesteps 32 --num-envs 2 --threads 1 --eval-episodes 1"
 SHORT_GAMES = """--env-kwargs {"max_num_frames_per_episode":60}"""
+ONE_CASE = "--algorithms control --presets reference --task Pendulum-v1"
 SMALLER = {  # flags that follow a benchmark's own
-    "speed.py throughput": "--algorithms control --no-extras --steps 32 --rounds 1 --out results",
+    "speed.py throughput": f"{ONE_CASE} --no-extras --steps 32 --rounds 1 --out results",
     "speed.py memory": "--sizes 64 --peer-sizes --out results",
     "speed.py priorities": "--size 400 --steps 8 --out results",
     "speed.py pong": f"--seeds 1 --out results --flags='{TINY} {SHORT_GAMES}'",
+    "waits.py --rounds": "--waits act --algorithms sacd --rounds 1 --out results",
     "step_time.py parts": "--scripts ddpg_continuous --out results",
     "step_time.py envs": "--scripts ddpg_continuous --counts 8 --rounds 1 --out results",
     "step_time.py replay": "--sizes 200 --rounds 1 --out results",

@@ -110,8 +110,9 @@ SHARED = [  # scripts, and the definitions that they keep word for word
     (SCRIPTS, "check_finite checkpoint"),  # the rest of `Run` knows of torchrun in PPO
     (but(*CONTROL), "load_agent"),
     (CONTROL, "Normalizer row_dtype"),
-    (but(*PPOS), "Run"),
-    (PPOS, "Run join_processes joined average learn learning_rate_at clipped_policy_loss value_loss"),
+    (but(*PPOS), "Run pieces fill_from"),
+    (but(*PPOS, "ddpg_continuous"), "put"),
+    (PPOS, "Run compiled join_processes joined average learn learning_rate_at clipped_policy_loss value_loss"),
     (but("speedrun_atari", "sacd_rnn_pomdp"), "conform"),
     (but("speedrun_atari", "ddpg_continuous"), "Checked mask_in"),
     (but("speedrun_atari", *CONTROL), "legal_actions"),
@@ -120,7 +121,7 @@ SHARED = [  # scripts, and the definitions that they keep word for word
     ([*DQNS, "ppo_atari"], "Flat channels_first fit_convs Body Encoder"),
     ([*DQNS, *PPOS], "parse_args"),
     ([*DQNS, "speedrun_atari"], "ReplayBuffer Batch init_from"),
-    (DQNS, "evaluate epsilon_at epsilon_greedy Policy"),
+    (DQNS, "evaluate epsilon_at epsilon_greedy Policy compiled"),
     (["ddpg_continuous", "sacd_rnn_pomdp"], "MLP"),
 ]
 

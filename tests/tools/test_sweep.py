@@ -12,7 +12,7 @@ import report
 import sweep
 from helpers import ROOT, SCRIPTS, STAND_IN, column, start_tool, wait_until
 from toolkit import workers
-from toolkit.job import read_result
+from toolkit.job import digest, read_result
 from toolkit.run_folders import read_runs
 
 
@@ -65,6 +65,32 @@ def test_a_run_gets_its_workers_place(monkeypatch):
     results = [read_result(path) for path in sorted(Path("out").glob("a/T/seed?"))]
     expected = [([cpu], gpu, "1") for cpu, gpu in zip(cpus, "47", strict=False)]
     assert [(x["cpus"], x["gpu"], x["threads"]) for x in results] == expected
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_runs_on_one_gpu_take_their_memory_in_turn(resumed):
+    """A run fails if it starts while the other is between its start and its config.json."""
+    Path("slow.py").write_text(
+        """
+import pathlib, sys, time
+folder = pathlib.Path(sys.argv[-3])
+folder.mkdir(exist_ok=True)
+pathlib.Path("busy").mkdir()
+time.sleep(0.5)
+pathlib.Path("busy").rmdir()
+(folder / "new").touch()
+(folder / "new").replace(folder / "config.json")
+time.sleep(0.3)
+(folder / "result.json").write_text("{}")
+"""
+    )
+    jobs = [workers.Job(Path("slow.py"), digest(Path("slow.py")), [], Path(name)) for name in "ab"]
+    for job in jobs if resumed else []:
+        job.folder.mkdir()
+        for name in ("config.json", "checkpoint.pt"):
+            (job.folder / name).touch()
+    workers.run_here(jobs, [{"cpus": (), "gpu": "0"}] * 2)
+    assert [job.finished for job in jobs] == [True, True]
 
 
 @pytest.mark.parametrize(("number", "send"), [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill)])
