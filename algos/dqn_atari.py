@@ -797,6 +797,10 @@ def make_agent(args: Args, envs: Environments) -> Agent:
 
 
 def compiled(agent: Any) -> Agent:
+    if agent.device.type == "cpu" and any(isinstance(x, nn.Conv2d) for x in networks_of(agent).modules()):
+        print("--compile is left off: on a CPU it would only slow convolutions down.")
+        return agent
+
     def check(optimizer: Any, *_: Any) -> None:  # or a backward() that follows a graph break is silently dropped
         if all(weight.grad is None for group in optimizer.param_groups for weight in group["params"]):
             raise UsageError("--compile lost a gradient at a graph break: a print() in a loss, or zero_grad() after it")

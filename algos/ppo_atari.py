@@ -35,6 +35,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
+from datetime import timedelta
 from functools import partial
 from importlib import import_module, util
 from pathlib import Path
@@ -760,7 +761,7 @@ def join_processes(args: Args) -> Args:
             if (here := int(os.environ["LOCAL_WORLD_SIZE"])) > gpus:
                 raise UsageError(f"{here} processes need a GPU each; --device {args.device} gives them {gpus}")
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
+        dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=timedelta(minutes=30))
         atexit.register(dist.destroy_process_group)
     return replace(args, seed=int(env_seeds(args.seed, 0, WORLD)[RANK])) if RANK else args
 
@@ -781,6 +782,10 @@ def average(network: nn.Module, metrics: dict[str, Tensor]) -> None:
 
 
 def compiled(agent: Any) -> Agent:
+    if agent.device.type == "cpu" and any(isinstance(x, nn.Conv2d) for x in networks_of(agent).modules()):
+        print("--compile is left off: on a CPU it would only slow convolutions down.")
+        return agent
+
     def check(optimizer: Any, *_: Any) -> None:  # or a backward() that follows a graph break is silently dropped
         if all(weight.grad is None for group in optimizer.param_groups for weight in group["params"]):
             raise UsageError("--compile lost a gradient at a graph break: a print() in a loss, or zero_grad() after it")

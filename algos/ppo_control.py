@@ -33,6 +33,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
+from datetime import timedelta
 from functools import partial
 from importlib import import_module, util
 from itertools import pairwise
@@ -686,7 +687,7 @@ def join_processes(args: Args) -> Args:
             if (here := int(os.environ["LOCAL_WORLD_SIZE"])) > gpus:
                 raise UsageError(f"{here} processes need a GPU each; --device {args.device} gives them {gpus}")
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
+        dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=timedelta(minutes=30))
         atexit.register(dist.destroy_process_group)
     return replace(args, seed=int(env_seeds(args.seed, 0, WORLD)[RANK])) if RANK else args
 

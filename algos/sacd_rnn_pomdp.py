@@ -445,15 +445,16 @@ class SequenceReplay:
         self.rows_added = self.room = 0  # `room` is for the steps of any window so far
 
     def write(self, lanes: np.ndarray, rows: dict[str, Any]) -> None:
+        slots = torch.as_tensor(lanes * self.size + self.added[lanes] % self.size, device=self.device)
         for name, x in (rows | {"age": self.age}).items():
-            put(self.data[name], (lanes, self.added[lanes] % self.size), x[lanes])
+            self.data[name].flatten(0, 1)[slots] = torch.as_tensor(x[lanes], device=self.device)
         self.added[lanes] += 1
 
     def add(self, rows: dict[str, Any], next_rows: dict[str, Any], ended: np.ndarray) -> None:
         if not self.age.all():  # an episode's first step also stores the row that it starts from
             self.write(self.lanes[self.age == 0], rows)
         length, self.age = self.age % self.window + 1, self.age + 1
-        put(self.data["length"], (self.lanes, (self.added - length) % self.size), length)
+        self.data["length"][self.lanes, (self.added - length) % self.size] = torch.as_tensor(length, device=self.device)
         self.write(self.lanes, next_rows)
         self.recount(int(self.age.max()))
         self.age[ended] = 0
@@ -783,6 +784,11 @@ def make_agent(args: Args, envs: Environments) -> Agent:
 
 
 def compiled(agent: Any) -> Agent:
+    slowed = any(isinstance(x, nn.Conv2d | nn.RNNBase) for x in networks_of(agent).modules()) or agent.args.td_lambda
+    if agent.device.type == "cpu" and slowed:
+        print("--compile is left off: on a CPU it would only slow convolutions and windows of steps down.")
+        return agent
+
     def check(optimizer: Any, *_: Any) -> None:  # or a backward() that follows a graph break is silently dropped
         if all(weight.grad is None for group in optimizer.param_groups for weight in group["params"]):
             raise UsageError("--compile lost a gradient at a graph break: a print() in a loss, or zero_grad() after it")
@@ -791,7 +797,7 @@ def compiled(agent: Any) -> Agent:
         optimizer.register_step_pre_hook(check)
     torch._dynamo.config.trace_autograd_ops = True  # so that a loss and its gradient compile together
     options: Any = {"cpp_wrapper": agent.device.type == "cpu"}
-    agent.update = torch.compile(agent.update, dynamic=agent.args.memory != "none", options=options)  # lengths vary
+    agent.update = torch.compile(agent.update, options=options)
     return agent
 
 
@@ -1060,13 +1066,6 @@ def atomic(path: Path, mode: str) -> Iterator[Any]:
         file.flush()
         os.fsync(file.fileno())
     path.with_name("saving.partial").replace(path)  # until this line the previous file stays whole
-
-
-def put(x: Tensor, index: Any, values: np.ndarray) -> None:
-    if x.device.type == "cpu":  # a small write takes NumPy a fraction of PyTorch's time
-        x.numpy()[index] = values
-    else:
-        x[index] = torch.as_tensor(values, dtype=x.dtype, device=x.device)
 
 
 def pieces(x: Tensor) -> list[Tensor]:

@@ -564,7 +564,9 @@ def make_agent(args: Args, envs: Environments) -> Agent:
     args = replace(args, device=name, precision=precision, threads=torch.get_num_threads())
     torch.set_num_threads(math.ceil(torch.get_num_threads() / 2))  # leaves cores free for the emulators
     agent = Agent(args, envs.num_actions, torch.device(name))
-    if args.compile:
+    if args.compile and name == "cpu":
+        print("--compile is left off: on a CPU it would only slow convolutions down.")
+    elif args.compile:
         agent.update = torch.compile(agent.update)  # type: ignore[method-assign]
     return agent
 

@@ -77,7 +77,7 @@ def contenders(algorithm: Algorithm, preset: Preset, device: str, extras: bool) 
     if device != "cpu":
         found["ours graphs"] = "--precision fp32 --cuda-graphs"
         found |= {"ours on the CPU": "--device cpu --threads 1"} if case.small else {}
-    if extras:
+    if extras and (device != "cpu" or (case.small and algorithm != "sacd")):  # on a CPU the others leave it off
         found["ours compiled"] = "--precision fp32 --compile"
     if extras and not case.small and (device != "cpu" or torch.cpu.get_capabilities().get("avx512_bf16")):
         found["ours bf16"] = "--precision bf16"

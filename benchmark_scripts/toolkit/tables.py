@@ -2,6 +2,7 @@
 
 import csv
 import sys
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -16,28 +17,27 @@ def read_rows(path: Path) -> list[Row]:
         text = path.read_text("utf-8-sig").rstrip("\0")  # what a power cut can leave
     except UnicodeDecodeError as error:
         sys.exit(f"error: {path}: save it as UTF-8 ({error})")
-    reader = csv.DictReader(filter(str.strip, text.splitlines()), skipinitialspace=True)
-    reader.fieldnames = [name.strip() for name in reader.fieldnames or []]
-    rows = [row for row in reader if any(row.values())]
+    reader = csv.reader(filter(str.strip, text.splitlines()), skipinitialspace=True)
+    names = [name.strip() for name in next(reader, [])]
+    rows = [dict(zip_longest(names, cells)) for cells in reader if any(cells)]  # None marks too many cells, or too few
     return rows[:-1] if rows and None in rows[-1].values() and not text.endswith("\n") else rows
 
 
 def read_series(path: Path, column: str, required: bool = True) -> np.ndarray:
     """[rows, 3]: step, seconds and `column`, in the order of the steps. An empty cell is NaN."""
     rows, names = read_rows(path) if path.exists() else [], ["step", "seconds", column]
-    series = []
-    for number, row in enumerate(rows, 1):
-        if missing := [name for name in names if name not in row]:
-            if missing == [column] and not required:
-                break
-            sys.exit(f"error: {path} has no column {missing[0]}; its first line must name them, with commas between")
+    missing, series = [name for name in names if rows and name not in rows[0]], list[float]()
+    if missing and (required or missing != [column]):
+        sys.exit(f"error: {path} has no column {missing[0]}; its first line must name them, with commas between")
+    for number, row in enumerate([] if missing else rows, 1):
         try:
             if None in row or None in row.values():
                 raise ValueError("it has more or fewer cells than the header")
-            series.append([round(float(row["step"])), float(row["seconds"]), float(row[column] or "nan")])
+            series += round(float(row["step"])), float(row["seconds"]), float(row[column] or "nan")
         except (ValueError, OverflowError) as error:
             sys.exit(f"error: {path} is damaged in row {number} below the header: {error}")
-    return np.array(sorted(series, key=lambda values: values[0])).reshape(-1, 3)
+    table = np.array(series, float).reshape(-1, 3)
+    return table[table[:, 0].argsort(kind="stable")]
 
 
 def write_rows(path: Path, rows: list[Row]) -> None:

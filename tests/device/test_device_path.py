@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from card import Card
-from helpers import SCRIPTS, checkpoint, column, is_ddpg, main_loss, off_policy, tiny
+from helpers import SCRIPTS, checkpoint, column, is_ddpg, main_loss, off_policy, tiny, tiny_atari, without_memory
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -314,15 +314,28 @@ def test_a_compiled_run_matches_compiles_before_a_capture_and_loads_without_comp
         frames.append(torch._dynamo.utils.counters["frames"]["total"])
 
     monkeypatch.setattr(script.Run, "record_update", counted)
+    small = without_memory(tiny(script)) if hasattr(script.Args, "memory") else tiny(script)
     for name, flag in (("eager", ""), ("compiled", "--compile")):
         frames.clear()
-        train(f"{tiny(script)} --total-timesteps 80 --log-frequency 20 --run-dir {name} {flag}")
+        train(f"{small} --total-timesteps 80 --log-frequency 20 --run-dir {name} {flag}")
     assert 0 < frames[2] == frames[-1]
     assert [function.__name__ for (function,) in compiles].count("update") == 1
     compiled, eager = (column(name, "progress", main_loss(script)) for name in ("compiled", "eager"))
     assert compiled == pytest.approx(eager, rel=1e-4)
     torch.testing.assert_close(checkpoint("compiled")["agent"]["online"], checkpoint("eager")["agent"]["online"])
     assert train("--resume compiled --no-compile --total-timesteps 100")["updates"] == 25
+
+
+@pytest.mark.scripts("dqn_atari", "ppo_atari", "sacd_rnn_pomdp", "speedrun_atari")
+def test_only_a_card_compiles_convolutions_and_memories(script, card, spy, capsys):
+    compiles, small = spy(torch, "compile"), (tiny if hasattr(script.Args, "memory") else tiny_atari)(script)
+    envs = None
+    for device, count in [("cpu", 0), ("cuda", 1)]:
+        args = script.parse_args(f"{small} --compile --device {device}".split())
+        envs = envs or script.Environments(args)
+        envs.args = args
+        script.make_agent(args, envs)
+        assert (len(compiles), "--compile is left off" in capsys.readouterr().out) == (count, not count)
 
 
 @pytest.mark.once

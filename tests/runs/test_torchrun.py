@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -28,7 +29,7 @@ def test_processes_on_the_cpu_leave_the_cards_alone(script, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with mock.patch.object(script, "dist") as dist, mock.patch("atexit.register"):
         script.join_processes(script.Args(device="cpu"))
-    assert dist.init_process_group.call_args.args == ("gloo",)
+    dist.init_process_group.assert_called_once_with("gloo", timeout=timedelta(minutes=30))
 
 
 def test_two_processes_stay_equal_stop_together_and_update_as_one_on_the_joined_batch():

@@ -111,7 +111,6 @@ SHARED = [  # scripts, and the definitions that they keep word for word
     (but(*CONTROL), "load_agent"),
     (CONTROL, "Normalizer row_dtype"),
     (but(*PPOS), "Run pieces fill_from"),
-    (but(*PPOS, "ddpg_continuous"), "put"),
     (PPOS, "Run compiled join_processes joined average learn learning_rate_at clipped_policy_loss value_loss"),
     (but("speedrun_atari", "sacd_rnn_pomdp"), "conform"),
     (but("speedrun_atari", "ddpg_continuous"), "Checked mask_in"),
@@ -120,7 +119,7 @@ SHARED = [  # scripts, and the definitions that they keep word for word
     ([*DQNS, "ppo_atari"], "Environments make_env atari_rules native_options make_agent"),
     ([*DQNS, "ppo_atari"], "Flat channels_first fit_convs Body Encoder"),
     ([*DQNS, *PPOS], "parse_args"),
-    ([*DQNS, "speedrun_atari"], "ReplayBuffer Batch init_from"),
+    ([*DQNS, "speedrun_atari"], "ReplayBuffer Batch init_from put"),
     (DQNS, "evaluate epsilon_at epsilon_greedy Policy compiled"),
     (["ddpg_continuous", "sacd_rnn_pomdp"], "MLP"),
 ]
