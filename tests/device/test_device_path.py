@@ -329,12 +329,9 @@ def test_a_compiled_run_matches_compiles_before_a_capture_and_loads_without_comp
 @pytest.mark.scripts("dqn_atari", "ppo_atari", "sacd_rnn_pomdp", "speedrun_atari")
 def test_only_a_card_compiles_convolutions_and_memories(script, card, spy, capsys):
     compiles, small = spy(torch, "compile"), (tiny if hasattr(script.Args, "memory") else tiny_atari)(script)
-    envs = None
     for device, count in [("cpu", 0), ("cuda", 1)]:
         args = script.parse_args(f"{small} --compile --device {device}".split())
-        envs = envs or script.Environments(args)
-        envs.args = args
-        script.make_agent(args, envs)
+        script.make_agent(args, script.Environments(args))
         assert (len(compiles), "--compile is left off" in capsys.readouterr().out) == (count, not count)
 
 

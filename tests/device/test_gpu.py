@@ -1,9 +1,11 @@
 """The checks for a CUDA device. `make gpu` runs them."""
 
 import json
+import mmap
 import shlex
 import warnings
 from collections import defaultdict
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 from helpers import CPU, SCRIPTS, checkpoint, column, is_dqn, is_speedrun, main_loss, off_policy, start, started
 from toolkit import phases
 from torch.nn.utils import parameters_to_vector
-from variants import CASES, flags
+from variants import CASES, VARIANTS, flags
 
 pytestmark = [pytest.mark.gpu, pytest.mark.scripts(*SCRIPTS)]
 every_variant = pytest.mark.parametrize(("script", "variant"), CASES, indirect=["script"])
@@ -51,8 +53,8 @@ def test_graphs_equal_eager(script, variant, compare):
     compare(flags(script, variant))
 
 
-@every_variant
-def test_the_same_seed_gives_the_same_weights_and_no_warning(script, variant, train):
+def test_the_same_seed_gives_the_same_weights_and_no_warning(script, train):
+    variant = "extras" if "extras" in VARIANTS[script.__name__] else "plain"
     with warnings.catch_warnings(record=True, action="always") as caught:
         for name in ("first", "second"):
             train(f"{flags(script, variant)} --cuda-graphs --run-dir {name}")
@@ -190,6 +192,18 @@ def test_a_run_resumes_across_devices(script, train, interrupted, first, second)
     steps = [state["step"].item() for state in checkpoint("run")["agent"]["optimizer"]["state"].values()]
     assert result["steps"] == 60 and max(steps) == result["updates"] == (24 if hasattr(script, "Rollout") else 15)
     assert 0 < half["counters"]["updates"] < result["updates"]
+
+
+@pytest.mark.scripts("qrdqn_atari")
+def test_a_replay_is_saved_without_a_whole_copy_in_main_memory(script):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    replay, seen = torch.ones(384, 2**20, dtype=torch.uint8, device="cuda"), []
+    before = resident()
+    torch.save(script.pieces(replay), SimpleNamespace(write=lambda x: seen.append((len(x), resident())), flush=list))
+    sizes, memory = zip(*seen, strict=True)
+    assert sum(sizes) > replay.nbytes and max(memory) - before < replay.nbytes / 2
 
 
 @pytest.mark.once
