@@ -53,10 +53,12 @@ def throughput(
     if not (cases := [case for case in CASES if case[0] in algorithms and case[1] in presets]):
         sys.exit("error: none of those scripts has one of those presets")
     deadline, machine, failed = time.monotonic() + 60 * minutes, hardware(device), False
-    path, rows, untimed = out / f"throughput_{device}.csv", list[Row](), min(1024, steps)
+    path, rows = out / f"throughput_{device}.csv", list[Row]()
     earlier = read_rows(path) if path.exists() else []
     for i, (algorithm, preset) in itertools.product(range(rounds), cases):
-        timed = int(steps * CASES[algorithm, preset].length) if steps > 1024 else steps
+        period = 32 if preset == "reference" and algorithm != "speedrun" else 256  # it holds a burst and its warm-up
+        untimed = min(1024, period * math.ceil(steps / period))
+        timed = int(steps * CASES[algorithm, preset].length) if steps > 1024 else untimed
         for name, flags in contenders(algorithm, preset, device, extras).items():
             if time.monotonic() > deadline:
                 print(f"out of time for round {i + 1} of {algorithm} {preset}, {name}")

@@ -111,7 +111,7 @@ SHARED = [  # scripts, and the definitions that they keep word for word
     (but(*CONTROL), "load_agent"),
     (CONTROL, "Normalizer row_dtype"),
     (but(*PPOS), "Run pieces fill_from"),
-    (PPOS, "Run compiled join_processes joined average learn learning_rate_at clipped_policy_loss value_loss"),
+    (PPOS, "Run join_processes joined average learn learning_rate_at clipped_policy_loss value_loss"),
     (but("speedrun_atari", "sacd_rnn_pomdp"), "conform"),
     (but("speedrun_atari", "ddpg_continuous"), "Checked mask_in"),
     (but("speedrun_atari", *CONTROL), "legal_actions"),
