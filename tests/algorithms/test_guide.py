@@ -78,7 +78,7 @@ def test_the_guides_trader_beats_doing_nothing_and_acting_at_random():
     for command in own_environment_commands(0):
         done = subprocess.run([sys.executable, *command, "--threads", "1"], capture_output=True, check=True)
     returns = json.loads(done.stdout)["eval_returns"]
-    env = gym.wrappers.TimeLimit(runpy.run_path("trader.py")["Trader"](), 100)
+    env = gym.wrappers.TimeLimit(runpy.run_path("trader.py", run_name="trader")["Trader"](), 100)
     env.action_space.seed(0)
 
     def baseline(policy):
