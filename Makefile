@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: pong gpu gpu-tests gpu-speed gpu-learning gpu-compiled test
+.PHONY: pong smoke learning gpu gpu-tests gpu-speed gpu-learning gpu-compiled test
 .NOTPARALLEL:
 MAKEFLAGS += --keep-going
 
@@ -9,7 +9,16 @@ MAKEFLAGS += --keep-going
 pong: .venv/requirements.installed
 	$(BIN)/python algos/speedrun_atari.py --env-id ALE/Pong-v5 $(ARGS)
 
+# Checks that a copy still learns: make smoke SCRIPT=my.py ARGS="--seed 2". Without SCRIPT, it checks those in algos/.
+smoke: .venv/requirements.installed
+	@$(BIN)/python benchmark_scripts/smoke.py $${SCRIPT:+"$$SCRIPT"} $(ARGS)
+
+# The benchmark of learning on real tasks, which is too long for `make test`.
+learning: .venv/requirements-dev.installed
+	$(BIN)/pytest -n 2 --dist worksteal -m learning $(ARGS)
+
 # Tests, times and trains on a CUDA card. DEVICE=cpu rehearses the same commands at a tiny size.
+# RESULTS=benchmark_scripts/results replaces the committed figures.
 DEVICE := cuda
 ifeq ($(DEVICE),cpu)
 RESULTS := runs/rehearsal
@@ -17,7 +26,7 @@ RUNS := $(RESULTS)
 SPEED_SIZE := --steps 32 --rounds 1
 LEARNING_SIZE := --minutes 0.05
 else
-RESULTS := benchmark_scripts/results
+RESULTS := runs/results
 RUNS := runs/learning
 SPEED_SIZE := --steps 4096 --minutes 6.5
 LEARNING_SIZE := --minutes 6
@@ -29,10 +38,10 @@ gpu-tests: .venv/requirements-gpu.installed
 	$(BIN)/python -m pytest tests/device/test_gpu.py -k 'not compiled' --device $(DEVICE) --out $(RESULTS)/gpu_tests.csv
 
 gpu-speed: .venv/requirements-gpu.installed
-	$(BIN)/python benchmark_scripts/speed.py throughput --presets reference --no-extras $(SPEED_SIZE) --device $(DEVICE) --out $(RESULTS)
+	$(BIN)/python benchmark_scripts/reproduce/speed.py throughput --presets reference --no-extras $(SPEED_SIZE) --device $(DEVICE) --out $(RESULTS)
 
 gpu-learning: .venv/requirements-gpu.installed
-	$(BIN)/python benchmark_scripts/learning.py $(LEARNING_SIZE) --device $(DEVICE) --runs $(RUNS) --out $(RESULTS)
+	$(BIN)/python benchmark_scripts/reproduce/learning.py $(LEARNING_SIZE) --device $(DEVICE) --runs $(RUNS) --out $(RESULTS)
 
 gpu-compiled: .venv/requirements-gpu.installed
 	$(BIN)/python -m pytest tests/device/test_gpu.py -k compiled --device $(DEVICE) --out $(RESULTS)/gpu_compiled.csv

@@ -1,4 +1,4 @@
-"""Turn a folder of runs into report.md, runs.csv and plots. It can be run while they train.
+"""Turn a folder of runs into report.md, runs.csv and plots (PNG, PDF and SVG). It can be run while they train.
 
 python benchmark_scripts/report.py runs/smoke --out runs/smoke_report
 """
@@ -14,7 +14,7 @@ from typing import Literal
 import numpy as np
 import tyro
 from toolkit import plots
-from toolkit.aggregate import bootstrap, human_normalised
+from toolkit.aggregate import bootstrap, game_and_version, human_normalised
 from toolkit.run_folders import Record, differences, read_runs
 from toolkit.tables import read_rows, read_series
 from toolkit.text import file_name, markdown, not_a_formula, number, table
@@ -81,10 +81,11 @@ def final_scores(grid: Grid, names: list[str], kind: Score) -> list[str]:
 
 
 def pools(runs: list[Record]) -> dict[str, list[Record]]:
-    """Games are pooled only at one length and preset. A label names whatever else differs between them."""
+    """Games are pooled only at one version, length and preset. A label names whatever else differs between them."""
     by_name, pooled, labelled = defaultdict(list), defaultdict(list), {}
+    mixed = len({game_and_version(run.task)[1] for run in runs}) > 1
     for run in runs:
-        by_name[run.name].append(run)
+        by_name[run.name + f" on {game_and_version(run.task)[1]}" * mixed].append(run)
     for name, group in by_name.items():
         keys = {"total_timesteps", "preset"} & {*differences([run.settings for run in group if run.settings])}
         for run in group:
@@ -98,13 +99,14 @@ def pools(runs: list[Record]) -> dict[str, list[Record]]:
 
 def across_games(runs: list[Record], kind: Score, out: Path) -> list[str]:
     runs = [run for run in runs if human_normalised(run.task, 0) is not None]
-    games = len({run.task for run in runs})
+    played = {game_and_version(run.task) for run in runs}
     rows, estimates = [["Name", "Interquartile mean", "95% interval", "Games", "Runs"]], {}
     for name, group in pools(runs).items():
         by_game = defaultdict(list)
+        games = sum(version == game_and_version(group[0].task)[1] for _, version in played)
         for run in group:
             if math.isfinite(score := score_of(run, kind)):
-                by_game[run.task].append(human_normalised(run.task, score) or 0.0)
+                by_game[game_and_version(run.task)].append(human_normalised(run.task, score) or 0.0)
         if strata := list(by_game.values()):
             label = name + marks(group, kind) + f" ({len(strata)} of {games} games)" * (len(strata) < games)
             estimates[label] = bootstrap(strata)
@@ -117,7 +119,7 @@ def across_games(runs: list[Record], kind: Score, out: Path) -> list[str]:
     method = (
         "Scores are scaled so that random play is 0 and a human is 1 (dqn_zoo's figures, without sticky actions). The"
         " interval is a bootstrap over each game's seeds (arXiv 2108.13264), and is too narrow with few of them."
-        " Compare only rows with the same games."
+        " Compare only rows with the same games and version: v5 has sticky actions, and NoFrameskip-v4 has none."
     )
     return ["## Across Atari games", method, table(*rows), "![Interquartile means](interquartile_mean.png)"]
 
@@ -130,27 +132,35 @@ def curves_of(groups: dict[str, list[Record]], file: str, column: str) -> dict[s
             if column == "eval_mean" and len(series) and run.evaluation is not None and series[-1, 0] < run.steps:
                 series = np.vstack([series, [run.steps, run.seconds, run.evaluation]])
             if len(series := series[np.isfinite(series[:, 2])]):
-                if file == "episodes.csv":
-                    series[:, 2] = plots.smoothed(series[:, 2])
                 found[name].append(plots.Curve(run, series))
     return found
+
+
+def smooth(groups: dict[str, list[plots.Curve]]) -> int:
+    """Average a picture's episodes over one window, which is returned: ten, or a fiftieth of a usual run's."""
+    every = [series for seeds in groups.values() for _, series in seeds]
+    window = max(10, statistics.median_low(map(len, every)) // 50)
+    for series in every:
+        series[:, 2] = plots.smoothed(series[:, 2], window)
+    return window
 
 
 def curves(grid: Grid, names: list[str], metrics: dict[str, str], out: Path) -> list[str]:
     text = [
         "## Curves",
-        "A thick line is the mean of the seeds, and its band their range. Training episodes are smoothed over ten, or a"
-        " fiftieth of the run's. Seeds that have all finished at one step are drawn at their mean times. Otherwise each"
-        " is also a thin line, the mean covers what all have reached, and a cross ends an unfinished one.",
+        "Each picture is also a PDF and an SVG. A mean covers only what all of its seeds have reached. Seeds that end"
+        " within 5% of one step are drawn at the mean time at which they reached each step.",
     ]
     shown = {"return": ("", "training return"), "eval_mean": ("_evaluations", "evaluation return")}
+    shown |= {"length": ("_length", "episode length"), "SPS": ("_SPS", "steps a second")}
     styles, taken = {name: i for i, name in enumerate(names)}, {"interquartile_mean"}
     for task, groups in grid.items():
         for column, file in ({"return": "episodes.csv", "eval_mean": "evaluations.csv"} | metrics).items():
             suffix, label = shown.get(column, (f"_{column}", column))
             if found := curves_of(groups, file, column):
                 picture = f"{file_name(task + suffix, taken)}.png"
-                plots.curves(task, label, found, styles, out / picture)
+                note = f"\n(mean of the last {smooth(found)} episodes)" if file == "episodes.csv" else ""
+                plots.curves(task, label + note, found, styles, out / picture)
                 text.append(f"![{markdown(task)}: {markdown(label)}]({picture})")
             elif column == "return":
                 text.append(f"No episode of {markdown(task)} has ended with a finite return.")

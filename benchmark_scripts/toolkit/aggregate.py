@@ -14,9 +14,15 @@ with (Path(__file__).parent.parent / "published/atari_humans.csv").open() as fil
     HUMANS = {row["game"]: (float(row["random"]), float(row["human"])) for row in csv.DictReader(file)}
 
 
+def game_and_version(task: str) -> tuple[str, str]:
+    """Pong and v5 for ALE/Pong-v5. Each version has its own rules: v5 has sticky actions, and NoFrameskip-v4 none."""
+    parts = re.fullmatch(r"(?:ale_py:)?(?:ALE/)?(.*?)((?:NoFrameskip|Deterministic)?-v\d)", task)
+    return (parts[1], parts[2].lstrip("-")) if parts else (task, "")
+
+
 def human_normalised(task: str, score: float) -> float | None:
     """0 is random play and 1 a human's. None for a task that is not one of the 57 games."""
-    if (game := re.sub(r"^(ale_py:)?(ALE/)?|(NoFrameskip|Deterministic)?-v\d$", "", task)) not in HUMANS:
+    if (game := game_and_version(task)[0]) not in HUMANS:
         return None
     random, human = HUMANS[game]
     return (score - random) / (human - random)

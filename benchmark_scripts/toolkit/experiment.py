@@ -1,7 +1,5 @@
 """Read the TOML files of sweep.py and tune.py, and find their mistakes before anything runs."""
 
-import functools
-import importlib.util
 import inspect
 import itertools
 import json
@@ -17,6 +15,7 @@ import pydantic
 from submitit.slurm import slurm
 
 from toolkit.machine import ALGOS
+from toolkit.scripts import import_script
 
 SET_ELSEWHERE = {"--seed": "`seeds`", "--env-id": "the task", "--threads": "`cores`", "--run-dir": "--out"}
 SET_ELSEWHERE |= dict.fromkeys(("--resume", "--evaluate", "--help"), "the command")
@@ -119,17 +118,6 @@ def as_flags(settings: dict[str, Any]) -> list[str]:
         key = key.lstrip("-").replace("_", "-")
         flags += [f"--{'' if value else 'no-'}{key}"] if isinstance(value, bool) else [f"--{key}", *words(value)]
     return flags
-
-
-@functools.cache
-def import_script(path: Path) -> Any:
-    spec = importlib.util.spec_from_file_location(f"checked_{len(sys.modules)}", path)
-    if spec is None or spec.loader is None:
-        raise ValueError(f"{path} is not a Python file")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))  # for what a user's script imports from beside it
-    spec.loader.exec_module(module)
-    return module
 
 
 def settings_of(script: Path, flags: list[str]) -> dict[str, Any] | None:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 HOME = Path(__file__).resolve().parent.parent
-ALGOS, RESULTS, CORES = HOME.parent / "algos", HOME / "results", len(os.sched_getaffinity(0))
+ALGOS, CORES = HOME.parent / "algos", len(os.sched_getaffinity(0))
+RESULTS = Path("runs/results")  # for new results. Only --out replaces those that the docs report
 
 
 def run(program: Path, flags: str, *more: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import SCRIPTS, checkpoint, column, counter, held, is_speedrun, tiny, tiny_atari
-from toolkit.experiment import import_script
+from toolkit.scripts import import_script
 
 FRAMES = 240  # in a game. Nobody scores in Pong by then, and no-ops take at most 30 of them
 SHORT = f"""--env-kwargs '{{"max_num_frames_per_episode": {FRAMES}}}' --total-timesteps 64 --eval-episodes 2"""

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import get_args
 from unittest import mock
 
+import contest
 import learning
 import pytest
 import speed
 import torch
 from helpers import ROOT, checkpoint, run_here
-from toolkit import contest, machine
+from toolkit import machine
 
 
 def make(*words):

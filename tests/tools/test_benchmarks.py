@@ -1,13 +1,16 @@
 """The benchmark programs run, and refuse a comparison of unequal work. No test here looks at a time."""
 
+import inspect
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+import contest
 import dqn_atari
 import figures
 import imageio.v3 as imageio
@@ -15,16 +18,17 @@ import numpy as np
 import pomdp
 import pytest
 import speed
+import step_tables
 import step_time
 import sticky
 import waits
-from helpers import SCRIPTS, counter, is_speedrun, run_here, tiny_atari
-from toolkit import contest, machine, phases
+from helpers import ROOT, SCRIPTS, counter, is_speedrun, run_here, tiny_atari
+from toolkit import machine, phases
 
 
 @pytest.fixture(autouse=True)
 def one_core(monkeypatch):
-    for module in (pomdp, step_time, machine):
+    for module in (pomdp, step_tables, machine):
         monkeypatch.setattr(module, "CORES", 1)
 
 
@@ -132,20 +136,20 @@ def test_the_animation_keeps_the_first_frames():
 @pytest.fixture
 def short_periods(monkeypatch):
     small = "--convs 4 8 4 --hidden-sizes 8"
-    dqn = f"{small} {step_time.SCRIPTS['dqn_atari'][1]}"
-    monkeypatch.setattr(step_time, "SCRIPTS", {"dqn_atari": (32, dqn), "ppo_atari": (32, small)})
+    dqn = f"{small} {step_tables.SCRIPTS['dqn_atari'][1]}"
+    monkeypatch.setattr(step_tables, "SCRIPTS", {"dqn_atari": (32, dqn), "ppo_atari": (32, small)})
 
 
 def test_the_environments_do_not_change_the_work_that_is_timed(short_periods):
-    step_time.envs(("dqn_atari", "ppo_atari"), counts=(1, 2), rounds=1, out=Path())
+    step_tables.envs(("dqn_atari", "ppo_atari"), counts=(1, 2), rounds=1, out=Path())
     rows = [(row["num_envs"], row["updates"]) for row in speed.read_rows(Path("step_envs.csv"))]
     assert rows == [("1", "8"), ("2", "8"), ("1", "16"), ("2", "16")]
 
 
 def test_the_profile_finds_the_kernels_that_a_script_uses(short_periods):
-    step_time.parts(("dqn_atari",), out=Path())
+    step_tables.parts(("dqn_atari",), out=Path())
     (row,) = speed.read_rows(Path("step_parts.csv"))
-    assert [name for name in step_time.KERNELS if float(row[name])] == ["convolutions", "linear", "adam"]
+    assert [name for name in step_tables.KERNELS if float(row[name])] == ["convolutions", "linear", "adam"]
     assert sum(float(row[phase]) for phase in ("env", "act", "learn")) == pytest.approx(100, abs=0.1)
 
 
@@ -181,7 +185,7 @@ def test_a_copy_is_timed_with_its_own_flags_and_leaves_no_run(script, capsys):
 
 
 def test_sampling_is_timed_on_full_replays():
-    step_time.replay(sizes=(200, 500), rounds=1, out=Path())
+    step_tables.replay(sizes=(200, 500), rounds=1, out=Path())
     assert [row["transitions"] for row in speed.read_rows(Path("step_replay.csv"))] == ["200", "500"]
 
 
@@ -217,3 +221,15 @@ def test_the_cost_of_priorities_is_measured_on_a_full_replay(monkeypatch, spy):
     speed.priorities(size=400, steps=3, out=Path())
     assert len(draws) == 3 and draws[0][0].priority.count_nonzero() == 400
     assert speed.read_rows(Path("dqn_priorities.csv"))[0]["step_ms"] == "10.0"
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmark_scripts/reproduce/*.py")), ids=lambda path: path.stem)
+def test_no_program_writes_over_a_committed_result_unless_told_to(path):
+    functions = inspect.getmembers(import_module(path.stem), inspect.isfunction)
+    defaults = [x.default for _, function in functions for x in inspect.signature(function).parameters.values()]
+    assert all(x.parts[0] == "runs" for x in defaults if isinstance(x, Path))
+
+
+def test_make_gpu_writes_under_runs():
+    lines = subprocess.check_output(["make", "--dry-run", "gpu"], cwd=ROOT, text=True)
+    assert re.findall(r"--out (\w+)/", lines) == ["runs"] * 4

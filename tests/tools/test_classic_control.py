@@ -5,6 +5,7 @@ from dataclasses import replace
 import classic_peer
 import pytest
 from toolkit import experiment
+from toolkit.scripts import import_script
 
 COLUMNS = ["total_timesteps", "learning_rate", "anneal_lr", "batch_size", "buffer_size", "learning_starts", "gamma"]
 COLUMNS += ["target_network_frequency", "train_frequency", "gradient_steps", "exploration_fraction", "end_e"]
@@ -27,7 +28,7 @@ ZOO = {  # the RL Baselines3 Zoo's settings and quantiles. A target copy within 
 @pytest.fixture(scope="module")
 def settings():
     runs = experiment.plan(experiment.read(classic_peer.FILE, experiment.Experiment), classic_peer.FILE)
-    return {(x.name, x.task): experiment.import_script(x.script).parse_args(x.flags) for x in runs if x.seed == 1}
+    return {(x.name, x.task): import_script(x.script).parse_args(x.flags) for x in runs if x.seed == 1}
 
 
 @pytest.mark.parametrize("row", ZOO, ids=" ".join)

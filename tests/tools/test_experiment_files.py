@@ -14,6 +14,7 @@ import sweep
 import tune
 from helpers import ROOT
 from toolkit import experiment
+from toolkit.scripts import import_script
 
 RUNS = '[[runs]]\nscript = "dqn_atari"\ntasks = ["CartPole-v1"]\n'
 
@@ -27,7 +28,7 @@ def test_the_grid_is_every_combination():
     text += 'flags = "--gamma 0.25"\ngrid = {n_step = [1, 2], dueling = [true, false], hidden-sizes = [[4, 5]]}\n'
     Path("x.toml").write_text(text + RUNS + 'name = "other/name"\nseeds = [7]')
     *runs, last = planned(Path("x.toml"))
-    script = experiment.import_script(last.script)
+    script = import_script(last.script)
     settings = [script.parse_args(run.flags) for run in runs]
     assert sorted((x.env_id, x.n_step, x.dueling, x.seed) for x in settings) == [
         (task, n, dueling, seed)

@@ -16,9 +16,11 @@ import control_tasks
 import ddpg_continuous
 import hard_tasks
 import pytest
+import smoke
 import tune
 from helpers import ROOT, SCRIPTS, run_here, run_main
 from toolkit import experiment, job, machine, workers
+from toolkit.scripts import import_script
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BIN = Path(sys.executable).parent
@@ -34,10 +36,11 @@ SMALLER = {  # flags that follow a benchmark's own
     "speed.py priorities": "--size 400 --steps 8 --out results",
     "speed.py pong": f"--seeds 1 --out results --flags='{TINY} {SHORT_GAMES}'",
     "waits.py --rounds": "--waits act --algorithms sacd --rounds 1 --out results",
-    "step_time.py parts": "--scripts ddpg_continuous --out results",
-    "step_time.py envs": "--scripts ddpg_continuous --counts 8 --rounds 1 --out results",
-    "step_time.py replay": "--sizes 200 --rounds 1 --out results",
+    "step_tables.py parts": "--scripts ddpg_continuous --out results",
+    "step_tables.py envs": "--scripts ddpg_continuous --counts 8 --rounds 1 --out results",
+    "step_tables.py replay": "--sizes 200 --rounds 1 --out results",
     "classic_peer.py --tasks": "--seeds 1 --flags='--total-timesteps 8 --learning-starts 0 --eval-episodes 1'",
+    "smoke_trials.py --out": "--kinds fault --named nothing",
     "pomdp.py solve": "--names cartpole_v --seeds 1 --flags='--total-timesteps 500'",
     "pomdp.py peer": "--seeds 1 --total-timesteps 256",
     "pomdp.py collect": "--out results",
@@ -52,7 +55,7 @@ def blocks(page, language):
 def train_briefly(program, *flags):
     """The script reads the flags as they are, and then its sizes are cut."""
     path = Path(program)
-    script = importlib.import_module(path.stem) if path.stem in SCRIPTS else experiment.import_script(path)
+    script = importlib.import_module(path.stem) if path.stem in SCRIPTS else import_script(path)
     args = script.parse_args(flags)
     cuts = {name: min(vars(args)[name] or most, most) for name, most in MOST.items() if name in vars(args)}
     if "ALE/" in args.env_id or "NoFrameskip" in args.env_id or "Flickering" in args.env_id:
@@ -101,10 +104,10 @@ def follow(words):
             train_briefly(program, *flags)
         case ["python", "benchmark_scripts/step_time.py" as program, script, *flags] if flags:
             run_main(program, script, *flags, "--total-timesteps", "1280", "--gradient-steps", "1", "--threads", "1")
-        case ["python", "benchmark_scripts/step_time.py" as program, table]:
+        case ["python", "benchmark_scripts/reproduce/step_tables.py" as program, table]:
             parse, narrow = ddpg_continuous.parse_args, ["--hidden-sizes", "8", "--train-frequency", "16"]
             with mock.patch.object(ddpg_continuous, "parse_args", lambda flags: parse([*flags, *narrow])):
-                run_main(program, table, *shlex.split(SMALLER[f"step_time.py {table}"]))
+                run_main(program, table, *shlex.split(SMALLER[f"step_tables.py {table}"]))
         case ["python", program, *flags]:
             run_main(program, *flags, *shlex.split(SMALLER.get(f"{Path(program).name} {flags[0]}", "")))
         case ["cp", *_]:
@@ -126,8 +129,13 @@ def follow(words):
             more = [f"BIN={BIN}", f"ARGS+={TINY} --learning-starts 16 {shlex.join(SHORT_GAMES.split())}"]
             subprocess.run([*words, "-f", ROOT / "Makefile", "-o", ".venv/requirements.installed", *more], check=True)
             assert len(list(Path("runs").glob("**/result.json"))) == len(before) + 1
-        case _:  # the first is this suite, and test_make_gpu.py runs the second
-            assert words in (["make", "test"], ["make", "gpu", "DEVICE=cpu"])
+        case ["make", "smoke", *variables]:
+            with mock.patch.object(smoke, "smoke") as checked:  # test_guide.py runs it for real
+                flags = [word for x in variables for word in shlex.split(x.partition("=")[2])]
+                smoke.tyro.cli(smoke.main, args=flags)
+            assert checked.called
+        case _:  # test_make_gpu.py runs the last
+            assert words in (["make", "test"], ["make", "learning"], ["make", "gpu", "DEVICE=cpu"])
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if x.stem != "copy-and-modify"], ids=lambda page: page.name)

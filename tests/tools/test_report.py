@@ -14,7 +14,7 @@ import imageio.v3 as imageio
 import numpy as np
 import pytest
 import report
-from matplotlib.figure import Figure
+from matplotlib.colors import to_rgb
 from toolkit import aggregate, plots, run_folders
 
 
@@ -40,7 +40,7 @@ def csv_rows():
 
 @pytest.fixture
 def figures(spy):
-    return spy(Figure, "savefig")
+    return spy(plots, "save")
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_a_folder_without_runs_is_refused():
 
 def test_games_are_normalised_and_pooled():
     # Normalised: Pong 0 and 1, Breakout 2 and 10. The middle half is 1 and 2.
-    games = {"ALE/Pong-v5": [-20.7, 14.6], "BreakoutNoFrameskip-v4": [59.3, 289.7], "CartPole-v1": [500]}
+    games = {"ALE/Pong-v5": [-20.7, 14.6], "ALE/Breakout-v5": [59.3, 289.7], "CartPole-v1": [500]}
     for task, evaluations in games.items():
         for seed, evaluation in enumerate(evaluations):
             write_run(f"runs/{task}/{seed}", [0, 1], evaluation, task, seed)
@@ -129,7 +129,7 @@ def test_the_bootstrap_redraws_seeds_and_not_games():
 def test_a_band_covers_only_what_every_seed_reached():
     points, values = plots.band([(np.array([0, 10]), np.array([0, 10])), (np.array([2, 50]), np.array([7, 7]))])
     assert (points[0], points[-1]) == (2, 10) and values[:, [0, -1]].tolist() == [[2, 10], [7, 7]]
-    assert plots.smoothed(np.arange(12.0))[[0, 1, 11]].tolist() == [0, 0.5, 6.5]
+    assert plots.smoothed(np.arange(12.0), 10)[[0, 1, 11]].tolist() == [0, 0.5, 6.5]
 
 
 def test_small_scores_keep_their_digits(no_plots):
@@ -302,3 +302,55 @@ def test_evaluations_and_chosen_metrics_are_plotted(figures):
     assert ends == [[[10, 4], [500, 3]], [[20, 0.5], [30, 0.25]]]
     with pytest.raises(SystemExit, match=r"no run has logged td_los; .*td_loss"):
         text(metrics=("td_los",))
+
+
+def write_episodes(folder, steps, seconds_a_step=0.1):
+    """The return rises evenly with the steps, alike in every run."""
+    rows = "".join(f"{step},{step * seconds_a_step},{step}\n" for step in steps)
+    Path(folder, "episodes.csv").write_text(f"step,seconds,return\n{rows}")
+
+
+@pytest.mark.parametrize("evaluation", [1, "unfinished"])
+@pytest.mark.parametrize("last", [200, 490])
+def test_a_seed_that_ends_early_bends_no_line(figures, evaluation, last):
+    for seed, end in enumerate([last, 500, 500]):
+        write_run(f"runs/{seed}", [], evaluation if seed == 0 else 1, seed=seed)
+        write_episodes(f"runs/{seed}", range(1, end + 1))
+    text()
+    for axes, unit in zip(figures[0][0].axes, (1, 600), strict=True):
+        for line in axes.lines:
+            x, y = line.get_xydata()[-100:].T
+            assert y == pytest.approx(unit * x - 4.5)
+        assert unit * axes.lines[0].get_xdata()[-1] == pytest.approx(last)
+        ends = [round(unit * line.get_xdata()[-1]) for line in axes.lines[1:]]
+        assert ends == ([] if (evaluation, last) == (1, 490) else [last, 500, 500])
+
+
+def test_a_picture_explains_itself_in_three_formats_that_repeat_exactly():
+    for seed in (1, 2):
+        write_run(f"runs/{seed}", [1, 2 * seed], seed, "ALE/Pong-v5", seed)
+    text()
+    files = {path.name: path.read_bytes() for path in Path("out").glob("*.*")}
+    for name, phrases in {
+        "ALE_Pong-v5": ["environment steps", "minutes of training", "last 10 episodes", "minimum to maximum", "n = 2"],
+        "interquartile_mean": ["human-normalised score", "95% bootstrap interval"],
+    }.items():
+        assert all(phrase.encode() in files[f"{name}.svg"] for phrase in phrases)
+        assert files[f"{name}.pdf"].startswith(b"%PDF") and b"/Type3" not in files[f"{name}.pdf"]
+    text()
+    assert files == {path.name: path.read_bytes() for path in Path("out").glob("*.*")}
+
+
+def test_lines_can_be_told_apart_in_grey():
+    greys = sorted(np.dot(to_rgb(colour), [0.299, 0.587, 0.114]) for colour in plots.COLOURS)
+    assert min(np.diff(greys)) > 0.09 and max(greys) < 0.75
+    assert len({style["linestyle"] for style in plots.STYLES[:5]}) == 5
+    assert len({tuple(style.values()) for style in plots.STYLES}) == len(plots.STYLES)
+
+
+def test_a_games_versions_are_not_pooled(no_plots):
+    scores = {"ALE/Pong-v5": -20.7, "PongNoFrameskip-v4": 14.6, "ale_py:ALE/Breakout-v5": 59.3}
+    for i, (task, score) in enumerate(scores.items()):
+        write_run(f"runs/{i}", [1], score, task)
+    assert "| mine on v5 | 1.000 | needs more seeds | 2 | 2 |" in text()
+    assert "| mine on NoFrameskip-v4 | 1.000 | needs more seeds | 1 | 1 |" in text()

@@ -10,7 +10,9 @@ import figures
 import pytest
 import shares
 from helpers import checkpoint
-from toolkit.experiment import Experiment, import_script, plan, read
+from toolkit.experiment import Experiment, plan, read
+from toolkit.scripts import import_script
+from toolkit.tables import read_rows
 from toy_envs import ScriptedEmulator
 
 
@@ -29,7 +31,7 @@ def test_each_removal_trains_and_changes_what_is_learnt(monkeypatch):
 
 def test_an_edit_that_no_longer_fits_is_refused():
     with pytest.raises(SystemExit, match="must hold `gone` once"):
-        ablate.edited({"gone": ""})
+        ablate.edited("speedrun_atari", [("gone", "")])
 
 
 def test_a_share_is_0_for_random_play_and_1_for_dopamine(capsys):
@@ -54,3 +56,11 @@ def test_a_run_is_drawn_against_minutes_with_its_evaluation_at_the_end(spy):
     saved = spy(figures.Figure, "savefig")
     figures.curves(Path(), Path("out.png"))
     assert [line.get_xydata().tolist() for line in saved[0][0].axes[0].lines] == [[[0.5, 10], [1, 20]], [[1.5, 50]]]
+
+
+def test_the_readmes_curves_come_from_the_stored_runs_of_its_table(spy):
+    saved = spy(figures.Figure, "savefig")
+    figures.curves()
+    dots = [line.get_ydata()[0] for line in saved[0][0].axes[0].lines[1::2]]
+    assert dots == [float(row["evaluation"]) for row in read_rows(figures.STORED.with_name("speedrun_pong.csv"))]
+    assert len(dots) == 5 and Path("runs/results/speedrun.png").exists()

@@ -1,6 +1,6 @@
 """Train the speedrun without each of its tricks in turn. The same command continues.
 
-python benchmark_scripts/ablate.py runs/ablation
+python benchmark_scripts/reproduce/ablate.py runs/ablation
 """
 
 import json
@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 import tyro
+
+sys.path.append(str(Path(__file__).parent.parent))
+from edits import edited
 from sweep import sweep
-from toolkit.machine import ALGOS
 
 # For each row of the table: its flags, and the edits to a copy of the script.
 REMOVALS: dict[str, tuple[str, dict[str, str]]] = {
@@ -38,15 +40,6 @@ REMOVALS: dict[str, tuple[str, dict[str, str]]] = {
 }
 
 
-def edited(edits: dict[str, str]) -> str:
-    source = (ALGOS / "speedrun_atari.py").read_text()
-    for old, new in edits.items():
-        if source.count(old) != 1:
-            sys.exit(f"error: speedrun_atari.py must hold `{old}` once; mend REMOVALS in ablate.py")
-        source = source.replace(old, new)
-    return source
-
-
 def main(
     out: Path,
     /,
@@ -65,7 +58,7 @@ def main(
     out.mkdir(parents=True, exist_ok=True)
     lines = [f"seeds = {list(seeds)}", f"flags = {json.dumps(flags)}"]
     for name, (own, edits) in REMOVALS.items():
-        (script := out / f"without_{name.replace(' ', '_')}.py").write_text(edited(edits))
+        (script := out / f"without_{name.replace(' ', '_')}.py").write_text(edited("speedrun_atari", edits.items()))
         entry = {"name": f"without {name}", "script": script.name, "tasks": tasks, "flags": own}
         lines += ["[[runs]]", *(f"{key} = {json.dumps(value)}" for key, value in entry.items())]
     (out / "ablation.toml").write_text("\n".join(lines))

@@ -1,9 +1,9 @@
 """Steps and minutes until SAC-discrete, or sb3-contrib's RecurrentPPO, solves a task. Give each process its own core.
 
-python benchmark_scripts/pomdp.py solve --names cartpole_v catch_10 --runs runs/pomdp
-python benchmark_scripts/pomdp.py peer --runs runs/pomdp
-python benchmark_scripts/pomdp.py collect --runs runs/pomdp
-python benchmark_scripts/pomdp.py replay
+python benchmark_scripts/reproduce/pomdp.py solve --names cartpole_v catch_10 --runs runs/pomdp
+python benchmark_scripts/reproduce/pomdp.py peer --runs runs/pomdp
+python benchmark_scripts/reproduce/pomdp.py collect --runs runs/pomdp
+python benchmark_scripts/reproduce/pomdp.py replay
 """
 
 import importlib
@@ -24,6 +24,8 @@ from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
+
+sys.path.append(str(Path(__file__).parent.parent))
 from toolkit.machine import ALGOS, CORES, RESULTS, hardware
 from toolkit.tables import Row, write_rows
 

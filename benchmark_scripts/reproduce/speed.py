@@ -1,9 +1,9 @@
 """Measure speed and memory beside Stable-Baselines3, sb3-contrib and SBX, and learning times, on a quiet Linux host.
 
-python benchmark_scripts/speed.py throughput
-python benchmark_scripts/speed.py memory
-python benchmark_scripts/speed.py priorities
-python benchmark_scripts/speed.py pong --algorithm qrdqn --runs runs/timed
+python benchmark_scripts/reproduce/speed.py throughput
+python benchmark_scripts/reproduce/speed.py memory
+python benchmark_scripts/reproduce/speed.py priorities
+python benchmark_scripts/reproduce/speed.py pong --algorithm qrdqn --runs runs/timed
 """
 
 import importlib
@@ -23,7 +23,9 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 import tyro
-from toolkit.contest import CASES, Algorithm, Preset, contenders, measure, settings
+
+sys.path.append(str(Path(__file__).parent.parent))
+from contest import CASES, Algorithm, Preset, contenders, measure, settings
 from toolkit.machine import ALGOS, RESULTS, hardware, run
 from toolkit.tables import Row, read_rows, write_rows
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
-
 from toolkit import machine
 from toolkit.tables import Row, read_rows
 
 sys.path.append(str(machine.ALGOS))
 Algorithm = Literal["qrdqn", "dqn", "ppo", "control", "ddpg", "sacd", "speedrun"]
 Preset = Literal["reference", "fast", "classic"]
+PEERS = Path(__file__).with_name("peers.py")
 LIBRARIES = {"SB3": "stable_baselines3", "SBX": "sbx"}
 
 
@@ -108,7 +108,7 @@ def measure(algorithm: Algorithm, name: str, flags: str, timed: int, untimed: in
         due = getattr(args, "gradient_steps", 1) * (timed // args.train_frequency)
     if library := LIBRARIES.get(name.split()[0]):
         options = f"--library {library} --timed-steps {timed}"
-        result = machine.run(machine.HOME / "peers.py", options, as_json(settings(algorithm, flags)))
+        result = machine.run(PEERS, options, as_json(settings(algorithm, flags)))
     else:
         result = timed_run(script_of(algorithm), flags, untimed)
     if result["updates"] != due:

@@ -1,6 +1,6 @@
 """Time what a user waits for besides training, beside Stable-Baselines3 and sb3-contrib. Use a quiet Linux machine.
 
-python benchmark_scripts/waits.py
+python benchmark_scripts/reproduce/waits.py
 """
 
 import importlib
@@ -23,8 +23,10 @@ from unittest import mock
 
 import numpy as np
 import tyro
+
+sys.path.append(str(Path(__file__).parent.parent))
+from contest import CASES, PEERS, Algorithm, as_json, script_of, settings
 from toolkit import machine
-from toolkit.contest import CASES, Algorithm, as_json, script_of, settings
 from toolkit.tables import Row, write_rows
 
 SMALL, LARGE = "--env-id Acrobot-v1", "--env-id Humanoid-v5"
@@ -67,7 +69,7 @@ class Subject:
         if self.has_peer:
             args = replace(self.args, total_timesteps=0)
             args = replace(args, buffer_size=min(args.buffer_size, 100_000)) if hasattr(args, "buffer_size") else args
-            yield "start", "SB3", seconds(machine.run, machine.HOME / "peers.py", "--timed-steps 0", as_json(args))
+            yield "start", "SB3", seconds(machine.run, PEERS, "--timed-steps 0", as_json(args))
 
     def evaluate(self) -> Timings:
         """Ten episodes with their set-up, for each thousand of their steps. The peer has our number of environments."""

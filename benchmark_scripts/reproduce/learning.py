@@ -1,6 +1,6 @@
 """Train QR-DQN, DQN and PPO on Pong at the reference settings, all at once, for some minutes. Run it again to go on.
 
-python benchmark_scripts/learning.py --device cuda
+python benchmark_scripts/reproduce/learning.py --device cuda
 """
 
 import math
@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tyro
+
+sys.path.append(str(Path(__file__).parent.parent))
 from toolkit.machine import ALGOS, CORES, RESULTS, hardware
 from toolkit.tables import Row, read_rows, write_rows
 

@@ -1,6 +1,6 @@
 """Print a CSV table of the runs under a folder, with each evaluation as a share of Dopamine's QR-DQN at 2.5M steps.
 
-python benchmark_scripts/shares.py runs/speedrun
+python benchmark_scripts/reproduce/shares.py runs/speedrun
 
 published/dopamine_qrdqn.csv is from google/dopamine's baselines/atari/data/GAME_CNN.json, with sticky actions: the mean
 over five seeds of the training games in the 250k steps that end at each column.
@@ -11,6 +11,8 @@ import sys
 from pathlib import Path
 
 import tyro
+
+sys.path.append(str(Path(__file__).parent.parent))
 from toolkit.aggregate import HUMANS
 from toolkit.machine import HOME
 from toolkit.run_folders import read_runs
