@@ -18,7 +18,7 @@ from typing import NamedTuple
 import tyro
 from toolkit.checks import CHECKS, Failure, Skip
 from toolkit.scripts import Crash
-from toolkit.subject import FAMILIES, HOME, PYTHON, Subject
+from toolkit.subject import FAMILIES, HOME, Subject
 
 
 class Outcome(NamedTuple):
@@ -81,7 +81,7 @@ def smoke(script: Path, flags: str, seed: int, only: tuple[str, ...]) -> bool:
             print(f"{status:5}{name:13}{text}", flush=True)
             statuses.append(status)
             if status == "FAIL":
-                words = [PYTHON, sys.argv[0], str(script), "--seed", str(seed), "--only", name]
+                words = [sys.executable, sys.argv[0], str(script), "--seed", str(seed), "--only", name]
                 print(f"  repeat:   {shlex.join(words + [f'--flags={flags}'] * bool(flags))}", flush=True)
     counts = statuses.count("ok"), statuses.count("FAIL"), statuses.count("skip")
     print("{} passed, {} failed, {} skipped".format(*counts), f"in {time.monotonic() - began:.0f} seconds")

@@ -167,7 +167,7 @@ CHECKS = {
     "observation": Check(
         "learns a reward that follows the observation",
         partial(learns, task="Observation", expected="the action that pays in each of six states"),
-        "[B] meeting [B, 1] in the loss; obs and next_obs swapped; rows of a batch that do not belong together",
+        "obs and next_obs swapped; rows of a batch that do not belong together; weights that never move",
         needs="action",
     ),
     "discrete": Check(
@@ -201,14 +201,15 @@ CHECKS = {
             expected="the path to a reward two steps on, which needs the best action there",
             n_step=1,
         ),
-        "the target: next_obs, the best next action, the target network's updates; in PPO, the advantages",
+        "the target: next_obs, the best next action, the target network's updates; [B] meeting [B, 1]",
         needs="observation",
     ),
     "discount": Check("discounts later rewards", discounts, "gamma in the target or the advantages", needs="credit"),
     "time-limit": Check(
         "bootstraps at a time limit",
         partial(ends, task="TimeLimit", expected="0 and a cut just before 1, over 1 and a cut just before -1"),
-        "`truncated` counted as `terminated`; the next episode's first observation stored as next_obs",
+        "`truncated` counted as `terminated`; the next episode's first observation as next_obs; a value or target"
+        " network that does not learn",
         needs="credit",
     ),
     "true-end": Check(

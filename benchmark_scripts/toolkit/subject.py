@@ -22,7 +22,6 @@ from toolkit.scripts import Crash, apart, import_script
 
 HOME = Path(__file__).resolve().parent.parent
 CORES = threading.Semaphore(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
-PYTHON = sys.executable.removeprefix(os.getcwd() + os.sep)
 Settings = dict[str, Any]
 
 
@@ -56,7 +55,7 @@ ALWAYS |= {"env_kwargs": {}, "sticky_actions": None, "obs_type": "pixels"}
 ALWAYS |= dict.fromkeys(("track", "capture_video", "compile", "cuda_graphs"), False)
 THRIFTY = {"total_timesteps": 1280, "train_frequency": 8, "batch_size": 16, "learning_rate": 1e-3}  # for large networks
 BRIEF: Settings = {"total_timesteps": 192, "learning_starts": 24, "num_envs": 2, "num_steps": 16, "eval_episodes": 2}
-FEW_STEPS = BRIEF | {"total_timesteps": 64}
+FEW_STEPS: Settings = BRIEF | {"total_timesteps": 64}
 LENGTHS = {"total_timesteps", "learning_starts", "exploration_steps"}
 
 
@@ -123,7 +122,7 @@ class Subject:
     def train(self, task: str, form: str = "", again: bool = False, stop: int = 0, **changes: Any) -> Path:
         """The folder of a run, which checks share. It gets SIGTERM when an environment takes its step `stop`."""
         words = self.words(task, form or next(iter(self.forms)), changes)
-        self.command = f"PYTHONPATH={shlex.quote(str(HOME))} {shlex.join([PYTHON, str(self.script), *words])}"
+        self.command = f"PYTHONPATH={shlex.quote(str(HOME))} {shlex.join([sys.executable, str(self.script), *words])}"
         if (key := (again, stop, *words)) not in self.runs:
             folder = Path(tempfile.mkdtemp(dir=self.folder))
             self.call(command_line, [*words, "--run-dir", str(folder)], stop)
