@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: pong smoke learning gpu gpu-tests gpu-speed gpu-learning gpu-compiled test
+.PHONY: pong smoke test-long gpu gpu-tests gpu-speed gpu-learning gpu-compiled test
 .NOTPARALLEL:
 MAKEFLAGS += --keep-going
 
@@ -13,13 +13,10 @@ pong: .venv/requirements.installed
 smoke: .venv/requirements.installed
 	@$(BIN)/python benchmark_scripts/smoke.py $${SCRIPT:+"$$SCRIPT"} $(ARGS)
 
-# The benchmark of learning on real tasks, which is too long for `make test`.
-learning: .venv/requirements-dev.installed
-	$(BIN)/pytest -n 2 --dist worksteal -m learning $(ARGS)
-
 # Tests, times and trains on a CUDA card. DEVICE=cpu rehearses the same commands at a tiny size.
 # RESULTS=benchmark_scripts/results replaces the committed figures.
 DEVICE := cuda
+GPU_TESTS := test_
 ifeq ($(DEVICE),cpu)
 RESULTS := runs/rehearsal
 RUNS := $(RESULTS)
@@ -35,7 +32,7 @@ endif
 gpu: gpu-tests gpu-speed gpu-learning gpu-compiled
 
 gpu-tests: .venv/requirements-gpu.installed
-	$(BIN)/python -m pytest tests/device/test_gpu.py -k 'not compiled' --device $(DEVICE) --out $(RESULTS)/gpu_tests.csv
+	$(BIN)/python -m pytest tests/device/test_gpu.py -k '($(GPU_TESTS)) and not compiled' --device $(DEVICE) --out $(RESULTS)/gpu_tests.csv
 
 gpu-speed: .venv/requirements-gpu.installed
 	$(BIN)/python benchmark_scripts/reproduce/speed.py throughput --presets reference --no-extras $(SPEED_SIZE) --device $(DEVICE) --out $(RESULTS)
@@ -44,13 +41,17 @@ gpu-learning: .venv/requirements-gpu.installed
 	$(BIN)/python benchmark_scripts/reproduce/learning.py $(LEARNING_SIZE) --device $(DEVICE) --runs $(RUNS) --out $(RESULTS)
 
 gpu-compiled: .venv/requirements-gpu.installed
-	$(BIN)/python -m pytest tests/device/test_gpu.py -k compiled --device $(DEVICE) --out $(RESULTS)/gpu_compiled.csv
+	$(BIN)/python -m pytest tests/device/test_gpu.py -k '($(GPU_TESTS)) and compiled' --device $(DEVICE) --out $(RESULTS)/gpu_compiled.csv
 
 test: .venv/requirements-dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+# The benchmarks that `make test` leaves out: learning real tasks, and the whole rehearsal of `make gpu`.
+test-long: .venv/requirements-dev.installed
+	$(BIN)/pytest -n 2 --dist worksteal -m long $(ARGS)
 
 .venv/%.installed: %.txt requirements.txt requirements-gpu.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet -r $<

@@ -138,10 +138,12 @@ def curves_of(groups: dict[str, list[Record]], file: str, column: str) -> dict[s
 
 def smooth(groups: dict[str, list[plots.Curve]]) -> int:
     """Average a picture's episodes over one window, which is returned: ten, or a fiftieth of a usual run's."""
-    every = [series for seeds in groups.values() for _, series in seeds]
-    window = max(10, statistics.median_low(map(len, every)) // 50)
-    for series in every:
-        series[:, 2] = plots.smoothed(series[:, 2], window)
+    window = max(10, statistics.median_low(len(series) for seeds in groups.values() for _, series in seeds) // 50)
+    for seeds in groups.values():
+        for i, (run, series) in enumerate(seeds):
+            series[:, 2] = plots.smoothed(series[:, 2], window)
+            moment = (series[:, 0] - 1) // run.settings.get("num_envs", 1)  # episodes that end at once are one point
+            seeds[i] = plots.Curve(run, series[np.diff(moment, append=np.inf) > 0])
     return window
 
 

@@ -20,6 +20,8 @@ from toolkit.checks import CHECKS, Failure, Skip
 from toolkit.scripts import Crash
 from toolkit.subject import FAMILIES, HOME, Subject
 
+CRASH_POINTS_TO = "the error's line; for a NaN, the loss; for a run without end, a loop or a huge network"
+
 
 class Outcome(NamedTuple):
     status: str  # ok, FAIL or skip
@@ -40,11 +42,7 @@ def attempt(name: str, subject: Subject) -> Outcome:
             second.seed, second.length = subject.seed + 1000, 2
             return attempt(name, second)
         expected, got = ("no error", str(error)) if crashed else error.args
-        cause = (
-            "the error's line; for a NaN, the loss; for a run without end, a loop or a huge network"
-            if crashed
-            else check.points_to
-        )
+        cause = CRASH_POINTS_TO if crashed else check.points_to
         details = {"expected": expected, "got": got + ", in the second of two tries" * (subject.length > 1)}
         details |= {"look at": cause, "its run": subject.command}
         lines = [f"  {title + ':':10}{text}".replace("\n", "\n" + 12 * " ") for title, text in details.items() if text]
@@ -105,7 +103,8 @@ def main(scripts: tuple[Path, ...] = (), /, flags: str = "", seed: int = 1, only
         if b"def parse_args(" not in script.read_bytes():  # importing any other program might run it
             sys.exit(f"error: {script} has no parse_args, so it is not a copy of a script of algos/")
     ours = [Path(os.path.relpath(HOME.parent / f"algos/{name}.py")) for name in FAMILIES]
-    if not all([smoke(script, flags, seed, only) for script in scripts or ours]):  # noqa: C419  (each is checked)
+    passed = [smoke(script, flags, seed, only) for script in scripts or ours]
+    if not all(passed):
         sys.exit(1)
 
 

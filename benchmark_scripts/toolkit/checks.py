@@ -33,6 +33,7 @@ def need(subject: Subject, *names: str) -> None:
 
 
 def result(folder: Path) -> dict[str, Any]:
+    require((folder / "result.json").exists(), "a run that ends with `run.finish()`", "no result.json")
     return json.loads((folder / "result.json").read_bytes())
 
 
@@ -44,13 +45,14 @@ def episodes(folder: Path, column: str = "return") -> np.ndarray:
 def starts(subject: Subject) -> str | None:
     """A copy may give up a form of task, but not that of its own default task."""
     subject.survey()
-    usual, env_id = subject.family.forms[0], subject.defaults["env_id"]
+    usual, env_id = subject.family.forms[0], subject.defaults.get("env_id", "")
     kinds = {"Atari": "ALE/|NoFrameskip", "Box": "Pendulum", "Discrete": "CartPole"}
     own = next((form for form in subject.family.forms if re.search(kinds[form], env_id)), None)
     if not subject.forms or (own and own not in subject.forms):
         crash = subject.refusals[own or usual]
         subject.command = crash.command
         raise crash
+    result(subject.train("Round", **FEW_STEPS))
     if usual not in subject.forms:
         return f"runs a few steps, but not on a {usual} task: {str(subject.refusals[usual]).splitlines()[0]}"
     return None

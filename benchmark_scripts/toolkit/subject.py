@@ -70,9 +70,10 @@ def as_words(settings: Settings) -> list[str]:
     words = []
     for name, value in settings.items():
         flag = name.replace("_", "-")
-        words += (
-            [f"--{'no-' * (not value)}{flag}"] if isinstance(value, bool) else [f"--{flag}", *map(str, np.ravel(value))]
-        )
+        if isinstance(value, bool):
+            words += [f"--{flag}" if value else f"--no-{flag}"]
+        else:
+            words += [f"--{flag}", *map(str, np.ravel(value))]
     return words
 
 
@@ -96,8 +97,8 @@ class Subject:
     def survey(self) -> None:
         """Find the settings that the script takes, and the forms of task that it runs on."""
         self.defaults = self.call(accepted, self.flags, ALWAYS | self.family.settings)
-        convs = [(8, kernel, stride) for _, kernel, stride in self.defaults.get("convs") or ()]
-        narrow = {"convs": convs, "hidden_sizes": [64] * len(self.defaults.get("hidden_sizes", ()))}
+        convs = [(8, *np.ravel(layer)[1:]) for layer in self.defaults.get("convs") or ()]
+        narrow = {"convs": convs, "hidden_sizes": [64] * np.size(self.defaults.get("hidden_sizes") or ())}
         for form in self.family.forms:
             for sizes in [narrow, {}] if form == "Atari" and convs else [{}]:  # a copy may have its sizes built in
                 frames_only = form == "Atari" and "Discrete" in self.refusals
@@ -117,7 +118,7 @@ class Subject:
             quick["learning_rate"] = max(quick["learning_rate"], self.defaults.get("learning_rate", 0))
         quick = {name: x for name, x in quick.items() if x != self.defaults.get(name, x) and name not in changes}
         changes = {"seed": self.seed} | {name: x for name, x in changes.items() if name in self.defaults}
-        return ["--env-id", f"toolkit.probes:{task}-{form}-v0", *as_words(quick), *self.flags, *as_words(changes)]
+        return [*as_words(quick), *self.flags, *as_words(changes), "--env-id", f"toolkit.probes:{task}-{form}-v0"]
 
     def train(self, task: str, form: str = "", again: bool = False, stop: int = 0, **changes: Any) -> Path:
         """The folder of a run, which checks share. It gets SIGTERM when an environment takes its step `stop`."""
@@ -165,8 +166,9 @@ def choices(script: Path, folder: Path, form: str, steps: int = 100) -> list[tup
     probes.CHOICES.clear()
     if form == "Atari":
         with policy.envs.start(np.zeros(1, np.int32)):
+            stacks = policy.envs.vector.reset()[0]
             for _ in range(steps):
-                policy.envs.step(np.array([policy(policy.envs.obs[0])]))
+                stacks = policy.envs.vector.step(np.array([policy(stacks[0])]))[0]
         return probes.CHOICES
     env = policy.envs.make() if hasattr(policy.envs, "make") else policy.envs.env
     while "<Checked" in str(env):  # the policy itself does what lies above the user's wrappers

@@ -192,7 +192,7 @@ def test_the_extras_tasks_train(script, train, env_id):
     assert train(shlex.join([*tiny(script).split(), "--env-id", env_id, "--total-timesteps", "8"]))["updates"] == 2
 
 
-@pytest.mark.learning
+@pytest.mark.long
 def test_it_learns_pendulum(train):
     result = train("--preset fast --total-timesteps 12000 --eval-episodes 20 --device cpu --threads 1")
     assert result["eval_mean"] > -300  # random play scores about -1,200

@@ -38,7 +38,7 @@ def follow_recipe(title, more=""):
 BRIEFLY = "--total-timesteps 1280 --eval-episodes 1"
 
 
-@pytest.mark.learning
+@pytest.mark.long
 @pytest.mark.parametrize("title", ["Munchausen", "IQN"])
 def test_the_guides_variant_learns_cartpole(title):
     assert follow_recipe(title)[1]["eval_mean"] > 120  # random play lasts about 22 steps
@@ -117,7 +117,7 @@ def own_environment_commands(block):
     return [shlex.split(line)[1:] for line in found[block].splitlines() if line.startswith("python")]
 
 
-@pytest.mark.learning
+@pytest.mark.long
 def test_the_guides_trader_beats_doing_nothing_and_acting_at_random():
     for command in own_environment_commands(0):
         done = subprocess.run([sys.executable, *command, "--threads", "1"], capture_output=True, check=True)

@@ -4,7 +4,7 @@ import pytest
 from helpers import is_dqn
 
 
-@pytest.mark.learning
+@pytest.mark.long
 @pytest.mark.atari
 def test_cartpole_far_above_random(script, train):
     flags = "--preset classic --device cpu --threads 1 --seed 1 --total-timesteps 40000 --target-return 250"

@@ -252,7 +252,7 @@ def test_the_defaults_are_the_published_settings():
     assert settings("--gamma 0.5 --env-id DelayedCatch")[2:] == (4, 0.5, 0.1)
 
 
-@pytest.mark.learning
+@pytest.mark.long
 @pytest.mark.parametrize(("memory", "low", "high"), [("lstm", 0.97, 1), ("gru", 0.97, 1), ("none", 0.2, 0.45)])
 def test_recalling_a_cue_needs_memory(train, memory, low, high):
     flags = "--preset fast --env-id toy_envs:Recall-v0 --total-timesteps 12000 --eval-episodes 200 --threads 1"

@@ -28,6 +28,16 @@ def make(*words):
     return done.stdout
 
 
+def test_each_part_of_the_rehearsal_runs_on_one_script(tmp_path):
+    sizes = ["SPEED_SIZE=--steps 32 --rounds 1 --algorithms control", "LEARNING_SIZE=--minutes 0.01 --algorithms ppo"]
+    make("gpu", "DEVICE=cpu", f"RESULTS={tmp_path}", "GPU_TESTS=ddpg and (same_seed or compiled)", *sizes)
+    for name in ("gpu_tests", "gpu_compiled"):
+        assert {row["outcome"] for row in speed.read_rows(Path(f"{name}.csv"))} == {"passed"}
+    assert [row["name"] for row in speed.read_rows(Path("throughput_cpu.csv"))] == ["SB3", "ours"]
+    assert [row["script"] for row in speed.read_rows(Path("pong_learning_cpu.csv"))] == ["ppo"]
+
+
+@pytest.mark.long
 def test_the_rehearsal_writes_every_result_and_its_runs_go_on(tmp_path, monkeypatch):
     """A process takes seconds to start, so all but one script and its peer are timed in this one."""
     make("gpu", "DEVICE=cpu", f"RESULTS={tmp_path}", "SPEED_SIZE=--steps 32 --rounds 1 --algorithms control")

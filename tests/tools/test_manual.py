@@ -40,7 +40,7 @@ SMALLER = {  # flags that follow a benchmark's own
     "step_tables.py envs": "--scripts ddpg_continuous --counts 8 --rounds 1 --out results",
     "step_tables.py replay": "--sizes 200 --rounds 1 --out results",
     "classic_peer.py --tasks": "--seeds 1 --flags='--total-timesteps 8 --learning-starts 0 --eval-episodes 1'",
-    "smoke_trials.py --out": "--kinds fault --named nothing",
+    "smoke_trials.py --seeds": "--kinds fault --named nothing",
     "pomdp.py solve": "--names cartpole_v --seeds 1 --flags='--total-timesteps 500'",
     "pomdp.py peer": "--seeds 1 --total-timesteps 256",
     "pomdp.py collect": "--out results",
@@ -135,7 +135,7 @@ def follow(words):
                 smoke.tyro.cli(smoke.main, args=flags)
             assert checked.called
         case _:  # test_make_gpu.py runs the last
-            assert words in (["make", "test"], ["make", "learning"], ["make", "gpu", "DEVICE=cpu"])
+            assert words in (["make", "test"], ["make", "gpu", "DEVICE=cpu"])
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if x.stem != "copy-and-modify"], ids=lambda page: page.name)

@@ -354,3 +354,11 @@ def test_a_games_versions_are_not_pooled(no_plots):
         write_run(f"runs/{i}", [1], score, task)
     assert "| mine on v5 | 1.000 | needs more seeds | 2 | 2 |" in text()
     assert "| mine on NoFrameskip-v4 | 1.000 | needs more seeds | 1 | 1 |" in text()
+
+
+def test_episodes_that_end_at_once_draw_no_stairs(figures):
+    write_run("runs/1", [], 1, num_envs=4)
+    write_episodes("runs/1", [end - i for end in range(400, 4001, 400) for i in (3, 2, 1, 0)])
+    text()
+    steps, returns = figures[0][0].axes[0].lines[0].get_xydata().T
+    assert (np.diff(returns) / np.diff(steps)).max() == pytest.approx(1)

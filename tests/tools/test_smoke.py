@@ -117,6 +117,7 @@ def test_a_failure_explains_itself_and_gives_commands_that_work(capsys, monkeypa
     ("old", "new", "got"),
     [
         ("batch.next_obs)", "batch.next)", r"AttributeError: .*\n.*my.py:\d+: .*\n.*my.py:\d+: next_obs = "),
+        ("\n    main()", "\n    pass", "no result.json"),
         ("def learn(", "def learn((", r"SyntaxError: .*my.py, line \d+"),
         ("    envs = Environments(args)\n    agent", "    os._exit(9)\n    agent", "exit status 9"),
         ("    envs = Environments(args)\n    agent", "    time.sleep(99)\n    agent", "no end after"),
