@@ -38,7 +38,7 @@ PPO |= {"clip_coef": 0.2, "ent_coef": 0.02}
 DDPG = {"total_timesteps": 1536, "learning_rate": 1e-3, "learning_starts": 512, "batch_size": 64, "tau": 0.2}
 DDPG |= {"train_frequency": 4, "exploration_noise": 0.2}
 SAC = {"total_timesteps": 2048, "learning_rate": 2e-3, "learning_starts": 512, "batch_size": 32, "tau": 0.2}
-SAC |= {"train_frequency": 8, "initial_alpha": 0.2}
+SAC |= {"train_frequency": 8, "initial_alpha": 0.5}  # a colder actor saturates on a bait
 SPEEDRUN = GREEDY | {"total_timesteps": 1280, "train_frequency": 8, "exploration_steps": 640, "tau": 0.2}
 FAMILIES = {
     "dqn_atari": Family(("Discrete", "Atari"), DQN),
