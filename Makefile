@@ -49,7 +49,7 @@ test: .venv/requirements-dev.installed
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
-# The benchmarks that `make test` leaves out: learning real tasks, and the whole rehearsal of `make gpu`.
+# The benchmarks that `make test` leaves out: learning real tasks, the results' commands, all of `make gpu`'s rehearsal.
 test-long: .venv/requirements-dev.installed
 	$(BIN)/pytest -n 2 --dist worksteal -m long $(ARGS)
 

@@ -192,6 +192,7 @@ def test_orthogonal_initialisation():
         assert not layer.bias.any()
 
 
+@pytest.mark.long
 def test_memory_is_flat_however_long_an_episode_lasts(script):
     """Keeping one episode of these 40 kB observations would take 400 MB."""
     peaks = []

@@ -146,6 +146,7 @@ def test_the_environments_do_not_change_the_work_that_is_timed(short_periods):
     assert rows == [("1", "8"), ("2", "8"), ("1", "16"), ("2", "16")]
 
 
+@pytest.mark.long
 def test_the_profile_finds_the_kernels_that_a_script_uses(short_periods):
     step_tables.parts(("dqn_atari",), out=Path())
     (row,) = speed.read_rows(Path("step_parts.csv"))

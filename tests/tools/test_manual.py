@@ -138,7 +138,12 @@ def follow(words):
             assert words in (["make", "test"], ["make", "gpu", "DEVICE=cpu"])
 
 
-@pytest.mark.parametrize("page", [x for x in PAGES if x.stem != "copy-and-modify"], ids=lambda page: page.name)
+def marked(page):
+    """Two pages run the benchmarks."""
+    return pytest.param(page, id=page.name, marks=[pytest.mark.long] * (page.stem in ("results", "speedrun")))
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if page.stem != "copy-and-modify"])
 def test_a_pages_commands_run_in_order(page, in_one_process):
     """test_guide.py follows the page that is left out."""
     for name in ("algos", "docs", "benchmark_scripts"):

@@ -16,6 +16,7 @@ from toolkit.tables import read_rows
 from toy_envs import ScriptedEmulator
 
 
+@pytest.mark.long
 def test_each_removal_trains_and_changes_what_is_learnt(monkeypatch):
     monkeypatch.setattr(ale_py, "AtariVectorEnv", ScriptedEmulator)
     monkeypatch.setattr(ablate, "sweep", lambda *_: None)
